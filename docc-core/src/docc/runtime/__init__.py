@@ -1,0 +1,1 @@
+"""Loads and runs compiled code. Nothing here needs a compiler or PyTorch."""

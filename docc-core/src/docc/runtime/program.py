@@ -1,0 +1,131 @@
+"""A compiled library, loaded. This is the Python side of `include/docc_kernel.h`."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from ctypes import POINTER, c_double, c_int, c_int64, c_uint64, c_void_p
+from pathlib import Path
+
+from docc.errors import DivisionByZeroError, DoccError, OutOfRangeError, TargetError
+from docc.runtime.memory import Buffer
+from docc.runtime.signature import Signature
+
+Externs = Callable[[int, list[int]], None]
+"""Runs the extern with this index, given the addresses of what it reads and then writes."""
+
+_ExternCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_int64, POINTER(c_void_p))
+
+_FAULTS: dict[int, tuple[type[Exception], str]] = {
+    1: (OutOfRangeError, "index out of range in compiled code"),
+    2: (DivisionByZeroError, "ZeroDivisionError: integer division by zero in compiled code"),
+}
+_EXTERN_FAILED = 3
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("buffers", c_void_p),
+        ("sizes", c_void_p),
+        ("workspace", c_void_p),
+        ("threads", c_int64),
+        ("call_extern", _ExternCallback),
+        ("context", c_void_p),
+        ("seconds", c_void_p),
+        ("stream", c_void_p),
+    )
+
+
+class Program:
+    """Calls release the GIL, and any number of them may run at once."""
+
+    def __init__(self, path: Path, signature: Signature) -> None:
+        self.signature = signature
+        try:
+            self._library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise TargetError(f"cannot load {path}: {error}") from None
+        for name in ("docc_run_workspace", "docc_prepare_workspace"):
+            getattr(self._library, name).restype = c_int64
+        self._library.docc_fingerprint.restype = c_uint64
+        self._library.docc_unsupported.restype = ctypes.c_char_p
+        if missing := self._library.docc_unsupported():
+            raise TargetError(f"{path} cannot run on this machine: {missing.decode()}")
+        self._idle_workspaces: list[Buffer] = []
+
+    def prepare(self, buffers: Sequence[int], threads: int) -> None:
+        """Fill the packed buffers. One whose address is 0 is skipped."""
+        call = _Call(ctypes.addressof(addresses := _addresses(buffers)), threads=threads)
+        workspace = Buffer(self._library.docc_prepare_workspace(ctypes.byref(call)))
+        call.workspace = workspace.address
+        _check(self._library.docc_prepare(ctypes.byref(call)))
+        del addresses
+
+    def run(
+        self,
+        buffers: Sequence[int],
+        sizes: Sequence[int],
+        threads: int,
+        externs: Externs | None = None,
+        seconds: list[float] | None = None,
+    ) -> None:
+        """`sizes` are the values of the SDFG's symbols. `seconds` receives each kernel's time."""
+        addresses, values = _addresses(buffers), (c_int64 * len(sizes))(*sizes)
+        call = _Call(ctypes.addressof(addresses), ctypes.addressof(values), threads=threads)
+        raised: list[BaseException] = []
+        if externs is not None:
+            call.call_extern = self._callback(externs, raised)
+        if seconds is not None:
+            timers = (c_double * len(self.signature.kernels))()
+            call.seconds = ctypes.addressof(timers)
+        workspace = self._workspace(self._library.docc_run_workspace(ctypes.byref(call)))
+        call.workspace = workspace.address
+        status = self._library.docc_run(ctypes.byref(call))
+        self._idle_workspaces.append(workspace)
+        if raised:
+            raise raised.pop()
+        _check(status)
+        if seconds is not None:
+            seconds[:] = timers
+
+    def workspace_bytes(self, sizes: Sequence[int], threads: int) -> int:
+        values = (c_int64 * len(sizes))(*sizes)
+        call = _Call(sizes=ctypes.addressof(values), threads=threads)
+        return int(self._library.docc_run_workspace(ctypes.byref(call)))
+
+    def fingerprints(self, regions: ctypes.Array[c_int64]) -> bytes:
+        """A hash of a few samples of each region, given as pairs of address and length in bytes."""
+        hashes = (c_uint64 * (len(regions) // 2))()
+        self._library.docc_fingerprint(regions, c_int64(len(hashes)), hashes)
+        return bytes(hashes)
+
+    def _workspace(self, size: int) -> Buffer:
+        try:
+            workspace = self._idle_workspaces.pop()
+        except IndexError:
+            return Buffer(size)
+        # Sizes that creep up, as a key-value cache does, should not allocate on every call.
+        return workspace if workspace.size >= size else Buffer(size + size // 8)
+
+    def _callback(self, externs: Externs, raised: list[BaseException]) -> object:
+        counts = dict(self.signature.extern_buffers)
+
+        def call_extern(_: int, index: int, buffers: Sequence[int | None]) -> int:
+            try:
+                externs(index, [address or 0 for address in buffers[: counts[index]]])
+            except BaseException as error:  # An exception cannot pass through C.
+                raised.append(error)
+                return _EXTERN_FAILED
+            return 0
+
+        return _ExternCallback(call_extern)
+
+
+def _addresses(buffers: Sequence[int]) -> ctypes.Array[c_void_p]:
+    return (c_void_p * len(buffers))(*buffers)
+
+
+def _check(status: int) -> None:
+    if status:
+        kind, message = _FAULTS.get(status, (DoccError, f"compiled code failed with {status}"))
+        raise kind(message)

@@ -1,0 +1,178 @@
+"""The operations that library nodes perform, each with its reference expansion into maps.
+
+Operands are fields, so broadcasts, transposes and padding are already in their indices. Half
+precision operands are widened, and the result has the type of `result_of`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from docc.sdfg.dtypes import float64, int64
+from docc.sdfg.graph import Graph
+from docc.sdfg.nodes import Field, Map, Operation, Shape, positions
+from docc.sdfg.scalar import (
+    Expr,
+    all_of,
+    cast,
+    const,
+    equal,
+    fresh_axes,
+    guarded,
+    index,
+    lookup,
+    op,
+    reduce,
+    select,
+    widen,
+    within,
+)
+from docc.sdfg.symbolic import Size
+
+
+@dataclass(frozen=True)
+class Matmul(Operation):
+    """[*batch, m, k] times [*batch, k, n]."""
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        a, b = operands
+
+        def element(*at: Size) -> Expr:
+            *batch, m, n = at
+            (k,) = fresh_axes(a.shape[-1:])
+            return reduce("add", [k], widen(a.at(*batch, m, k)) * widen(b.at(*batch, k, n)))
+
+        return Field.of((*a.shape[:-1], b.shape[-1]), element)
+
+    def scalable(self, rank: int) -> tuple[int, int, int]:
+        return rank - 1, 1, rank - 1
+
+
+@dataclass(frozen=True)
+class Conv(Operation):
+    """Cross-correlate [n, c, *image] with [o, c / groups, *window]. Padding is zero, on both sides."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def shape(self, image: Shape, weight: Shape) -> Shape:
+        steps = zip(image[2:], weight[2:], self.stride, self.padding, self.dilation, strict=True)
+        extents = ((size + 2 * pad - d * (k - 1) - 1) // s + 1 for size, k, s, pad, d in steps)
+        return image[0], weight[0], *extents
+
+    def pixel(self, place: Sequence[Size], tap: Sequence[Size]) -> list[Size]:
+        """Where in the image one tap of one window lies."""
+        steps = zip(place, tap, self.stride, self.padding, self.dilation, strict=True)
+        return [i * stride + k * dilation - pad for i, k, stride, pad, dilation in steps]
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        image, weight = operands
+
+        def element(n: Size, o: Size, *place: Size) -> Expr:
+            *tap, c = axes = fresh_axes((*weight.shape[2:], weight.shape[1]))
+            pixel = self.pixel(place, tap)
+            channel = o // (weight.shape[0] // self.groups) * weight.shape[1] + c
+            inside = all_of(map(within, pixel, image.shape[2:]))
+            sample = guarded(image.at(n, channel, *pixel), inside)
+            return reduce("add", axes, widen(sample) * widen(weight.at(o, c, *tap)))
+
+        return Field.of(self.shape(image.shape, weight.shape), element)
+
+    def preferred_order(self, rank: int) -> Sequence[int]:
+        return [0, *range(2, rank), 1]
+
+    def scalable(self, rank: int) -> tuple[int, int, int]:
+        return 1, 1, 0
+
+
+@dataclass(frozen=True)
+class Attention(Operation):
+    """softmax(q @ k' * scale + bias) @ v.
+
+    The operands are q [*batch, l, e], k [*batch, s, e], v [*batch, s, f] and, if there is one, a
+    float bias [*batch, l, s]. With `causal`, query i sees the keys up to i. A query whose scores are
+    all -inf gives zeros.
+    """
+
+    scale: float
+    causal: bool
+
+    def score(self, product: Expr, bias: Field | None, at: Sequence[Size]) -> Expr:
+        value = product * self.scale
+        if bias is not None:
+            value = value + cast(bias.at(*at), value.dtype)
+        return select(op("le", at[-1], at[-2]), value, -math.inf) if self.causal else value
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        q, k, v, bias = (*operands, None)[:4]
+        assert q is not None and k is not None and v is not None
+        wide, shape = q.dtype.arithmetic, (*q.shape[:-1], k.shape[-2])
+        turned = Field.of(
+            (*k.shape[:-2], k.shape[-1], k.shape[-2]), lambda *at: k.at(*at[:-2], at[-1], at[-2])
+        )
+        products = graph.call(Matmul(), [q, turned], shape, wide)
+        scores = graph.store(Field.of(shape, lambda *at: self.score(products.at(*at), bias, at)))
+
+        def weight(*at: Size) -> Expr:
+            (key,) = fresh_axes(shape[-1:])
+            peak = reduce("max", [key], scores.at(*at[:-1], key))
+            total = reduce("add", [key], op("exp", scores.at(*at[:-1], key) - peak))
+            share = op("exp", scores.at(*at) - peak) * (1 / total)
+            return select(equal(peak, -math.inf), 0, share)
+
+        weights = graph.store(Field.of(shape, weight)).field
+        return graph.call(Matmul(), [weights, v], (*shape[:-1], v.shape[-1]), wide)
+
+
+@dataclass(frozen=True)
+class Scan(Operation):
+    """The running "add", "mul", "max" or "min" along the last axis. Floats accumulate in float64."""
+
+    name: str
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        (x,) = operands
+        exact = float64 if x.dtype.is_float else x.dtype
+
+        def element(*at: Size) -> Expr:
+            (j,) = fresh_axes(x.shape[-1:])
+            lowest, highest = exact.limits
+            neutral = {"add": 0, "mul": 1, "max": lowest, "min": highest}[self.name]
+            term = select(
+                op("le", j, at[-1]), cast(x.at(*at[:-1], j), exact), const(neutral, exact)
+            )
+            return cast(reduce(self.name, [j], term), x.dtype.arithmetic)
+
+        return Field.of(x.shape, element)
+
+
+@dataclass(frozen=True)
+class Argsort(Operation):
+    """The int64 positions that sort the last axis. It is stable, and NaN counts as the largest."""
+
+    descending: bool
+
+    def precedes(self, a: Expr, b: Expr) -> Expr:
+        """Whether `a` comes strictly before `b`."""
+        low, high = (widen(b), widen(a)) if self.descending else (widen(a), widen(b))
+        return (low < high) | (op("ne", high, high) & equal(low, low))
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        (x,) = operands
+
+        def rank(*at: Size) -> Expr:
+            (j,) = fresh_axes(x.shape[-1:])
+            own, other = x.at(*at), x.at(*at[:-1], j)
+            earlier = op("lt", j, at[-1]) & ~self.precedes(own, other)
+            return reduce("add", [j], cast(self.precedes(other, own) | earlier, int64))
+
+        ranks = graph.store(Field.of(x.shape, rank)).field
+        order = graph.store(Field.of(x.shape, lambda *at: index(0)))
+        *row, i = positions(x.axes)
+        place = lookup(ranks.value, x.shape[-1])
+        graph.add(Map(x.axes, order.at(*row, place), index(i), "set"))
+        return order.field
