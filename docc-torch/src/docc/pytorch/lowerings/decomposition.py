@@ -1,0 +1,25 @@
+"""Which operators PyTorch breaks up before docc sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions
+
+from docc.pytorch.lowerings.table import TABLE
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's way to Core ATen, except for what docc lowers whole.
+
+    Random operators stay whole as well, so that they draw the numbers that eager draws.
+    """
+    return {
+        op: decomposition
+        for op, decomposition in core_aten_decompositions().items()
+        if op not in TABLE and torch.Tag.nondeterministic_seeded not in op.tags
+    }

@@ -1,0 +1,78 @@
+"""Operators that work element by element."""
+
+from __future__ import annotations
+
+import torch
+
+from docc.ops import Operand, Scalar, Tensor, activations, arithmetic
+from docc.ops.pointwise import Pointwise, where
+from docc.pytorch.lowerings.table import DTYPES, Entry, Operators, Site, aten, entries, lowers
+
+
+def _in_result_type(operator: Pointwise) -> Entry:
+    """PyTorch has promoted already, and knows its default dtype."""
+    return lambda site, *operands: operator(
+        *operands, dtype=None if operator.predicate else site.dtype
+    )
+
+
+def _named_alike(module: object, names: str) -> dict[Operators, Pointwise]:
+    return {getattr(aten, name): getattr(module, name) for name in names.split()}
+
+
+_OPERATORS: dict[Operators, Pointwise] = {
+    **_named_alike(arithmetic, "add sub mul neg reciprocal sign lerp addcmul addcdiv copysign"),
+    **_named_alike(arithmetic, "floor_divide remainder fmod floor ceil trunc frac"),
+    **_named_alike(arithmetic, "maximum minimum fmax fmin eq ne lt le gt ge isnan isinf signbit"),
+    **_named_alike(arithmetic, "logical_and logical_or logical_xor logical_not"),
+    **_named_alike(arithmetic, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
+    aten.abs: arithmetic.absolute,
+    aten.sgn: arithmetic.sign,
+    aten.pow: arithmetic.power,
+    (aten.div.Tensor, aten.div.Scalar): arithmetic.div,
+    aten.round.default: arithmetic.rint,
+    aten.round.decimals: arithmetic.round_to,
+    aten.clamp_min: arithmetic.maximum,
+    aten.clamp_max: arithmetic.minimum,
+    (aten.bitwise_left_shift, aten.__lshift__): arithmetic.shift_left,
+    (aten.bitwise_right_shift, aten.__rshift__): arithmetic.shift_right,
+    **_named_alike(activations, "relu leaky_relu threshold sigmoid silu mish elu softplus"),
+    **_named_alike(activations, "hardtanh hardsigmoid hardswish hardshrink softshrink"),
+    aten._prelu_kernel: activations.leaky_relu,
+}
+entries({operators: _in_result_type(operator) for operators, operator in _OPERATORS.items()})
+
+_DIVISIONS = {
+    None: arithmetic.div,
+    "floor": arithmetic.floor_divide,
+    "trunc": arithmetic.trunc_divide,
+}
+_GELUS = {"none": activations.gelu, "tanh": activations.gelu_tanh}
+
+entries(
+    {
+        (aten.div.Tensor_mode, aten.div.Scalar_mode): (
+            lambda site, a, b, mode: _DIVISIONS[mode](a, b, dtype=site.dtype)
+        ),
+        aten.rsub: lambda site, a, b, alpha: arithmetic.sub(b, a, alpha, dtype=site.dtype),
+        aten.gelu: lambda _, x, approximate: _GELUS[approximate](x),
+        aten.where.self: lambda site, condition, a, b: where(condition, a, b, site.dtype),
+        aten.masked_fill: lambda site, x, mask, value: where(mask, value, x, site.dtype),
+    }
+)
+
+
+@lowers(aten.clamp)
+def _clamp(site: Site, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+    if low is not None:
+        x = arithmetic.maximum(x, low, dtype=site.dtype)
+    return x if high is None else arithmetic.minimum(x, high, dtype=site.dtype)
+
+
+@lowers(aten.nan_to_num)
+def _nan_to_num(site: Site, x: Tensor, *stand_ins: Scalar | None) -> Tensor:
+    if not x.dtype.is_float:
+        return x
+    info = torch.finfo(next(theirs for theirs, ours in DTYPES.items() if ours is x.dtype))
+    pairs = zip(stand_ins, (0.0, info.max, info.min), strict=True)
+    return arithmetic.nan_to_num(x, *(usual if given is None else given for given, usual in pairs))
