@@ -1,0 +1,12 @@
+"""docc for PyTorch: `torch.compile(model, backend="docc")`."""
+
+import torch._dynamo
+
+from docc.pytorch.backend import backend as _backend
+from docc.pytorch.weights import refresh_weights
+
+__all__ = ["refresh_weights"]
+
+# An installed docc-torch is listed through its entry point, and Dynamo refuses a name twice.
+if "docc" not in torch._dynamo.list_backends():
+    torch._dynamo.register_backend(_backend, name="docc")

@@ -1,0 +1,117 @@
+"""From a functional ATen graph to an SDFG and the Python that surrounds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTInput
+
+from docc.errors import UnsupportedError
+from docc.pytorch.host import Host, Slot
+from docc.pytorch.layouts import is_dense, unshared
+from docc.pytorch.scope import OPAQUE, Scope, constants_of, fake
+from docc.pytorch.sizes import Sizes
+from docc.sdfg import SDFG, Graph, Role
+from docc.sdfg.symbolic import Symbol
+
+
+@dataclass(frozen=True)
+class Imported:
+    sdfg: SDFG
+    host: Host
+    symbols: Mapping[Symbol, Callable[[Sequence[Any]], int]]
+    """How to find the value of each of the SDFG's symbols in a call's arguments."""
+
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        """The operators that run in PyTorch, each with the reason."""
+        return {call.name: call.reason for call in self.host.fallbacks}
+
+    def describe_fallbacks(self) -> str:
+        return ", ".join(f"{name} ({reason})" for name, reason in self.fallbacks.items())
+
+
+def import_graph(
+    module: fx.GraphModule,
+    name: str = "graph",
+    *,
+    parameters: Collection[int] = (),
+    fresh: Mapping[int, torch.Tensor] | None = None,
+    standalone: bool = False,
+) -> Imported:
+    """Translate a graph whose nodes carry fake values in `meta["val"]`.
+
+    `parameters` are the positions of the arguments that seldom change. `fresh` maps the positions
+    of the outputs that alias nothing in eager mode to fake tensors with eager's strides; by default
+    the graph itself is asked. A `standalone` graph runs without Python: each output is a row-major
+    container, and operators that need PyTorch raise an UnsupportedError that names them all.
+    """
+    placeholders = module.graph.find_nodes(op="placeholder")
+    arguments = [fake(node) for node in placeholders]
+    sizes, host = Sizes(arguments), Host(len(placeholders))
+    scope = Scope(Graph(name), sizes, host)
+
+    for position, node in enumerate(placeholders):
+        role = Role.PARAMETER if position in parameters else Role.INPUT
+        scope.slots[node] = Slot(position)
+        # A token only orders side effects. It is traced as a tensor, but arrives as None.
+        token = isinstance(node.meta.get("desc"), ForwardTokenAOTInput)
+        scope.values[node] = OPAQUE if token else _declare(scope, fake(node), Slot(position), role)
+    for tensor in constants_of(module):
+        slot = host.slot(tensor)
+        scope.constants[id(tensor)] = slot, _declare(scope, tensor, slot, Role.PARAMETER)
+
+    outputs = scope.translate(module)
+    if standalone:
+        _return_containers(scope, outputs)
+    else:
+        if fresh is None:
+            fresh = unshared([fake(output) for output in outputs], arguments)
+        host.results = [_result(scope, x, fresh.get(i)) for i, x in enumerate(outputs)]
+    host.release_early()
+    sdfg = replace(scope.finish(), symbols=tuple(sizes.sources))
+    return Imported(sdfg, host, sizes.sources)
+
+
+def _declare(scope: Scope, value: Any, slot: Slot, role: Role) -> Any:
+    """The native value of an argument or a constant."""
+    try:
+        if not isinstance(value, torch.Tensor):
+            return scope.number(value)
+        result, strides = scope.result(value), scope.sizes.shape(value.stride())
+    except UnsupportedError:
+        return OPAQUE
+    # `prepare` runs before any symbol has a value.
+    static = all(isinstance(size, int) for size in (*result.shape, *strides))
+    scope.host.inputs.append(slot)
+    container = scope.graph.declare(
+        result.dtype, result.shape, role if static else Role.INPUT, strides
+    )
+    return scope.tensor(container.field, value)
+
+
+def _result(scope: Scope, output: Any, fresh: torch.Tensor | None) -> Slot:
+    """A tensor of its own is written in place. A view is taken again of what it views."""
+    if not isinstance(output, fx.Node):
+        return scope.host.slot(output)
+    epilogue, value = scope.host.epilogue, scope.values[output]
+    if fresh is not None and value is not OPAQUE and not scope.comes_from_pytorch(output):
+        strides = scope.sizes.shape(fresh.stride())
+        if is_dense(value.shape, strides) and scope.sizes.size(fresh.storage_offset()) == 0:
+            return scope.send(value, strides, epilogue, Role.OUTPUT)
+    return scope.fetch(output, epilogue, Role.OUTPUT)
+
+
+def _return_containers(scope: Scope, outputs: Sequence[Any]) -> None:
+    if scope.host.fallbacks:
+        needed = Imported(scope.finish(), scope.host, {}).describe_fallbacks()
+        raise UnsupportedError(f"these operators need PyTorch to run: {needed}")
+    for position, output in enumerate(outputs):
+        if not isinstance(fake(output), torch.Tensor) or scope.values[output] is OPAQUE:
+            raise UnsupportedError(f"output {position} is no tensor that docc can hold: {output}")
+        slot = scope.send(scope.values[output], None, scope.host.epilogue, Role.OUTPUT)
+        scope.host.results.append(slot)
