@@ -224,17 +224,22 @@ def storage_order(x: Tensor) -> list[int]:
     return order
 
 
+def strided_start(
+    x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> Size:
+    """How far past the first element of `x` a strided view begins. It must end within `x`."""
+    start = 0 if offset is None else offset - x.offset
+    last = start + flatten([extent - 1 for extent in shape], strides)
+    if 0 not in shape and not (at_most(0, start) and at_most(last + 1, volume(x.shape))):
+        raise UnsupportedError(f"the strided view may reach outside {x}")
+    return start
+
+
 def as_strided(
     x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None = None
 ) -> Tensor:
     """Read the memory in which the front end keeps `x`, as long as that holds nothing else."""
-    start = 0 if offset is None else offset - x.offset
-    if 0 in shape:
-        return x.view(shape, x.at)
-    memory = permute(x, storage_order(x))
-    last = start + flatten([extent - 1 for extent in shape], strides)
-    if not (at_most(0, start) and at_most(last + 1, volume(x.shape))):
-        raise UnsupportedError(f"the strided view may reach outside {x}")
+    memory, start = permute(x, storage_order(x)), strided_start(x, shape, strides, offset)
     return x.view(
         shape, lambda *at: memory.at(*unflatten(start + flatten(at, strides), memory.shape))
     )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from docc.ops import Operand, Scalar, Tensor, activations, arithmetic
+from docc.errors import UnsupportedError
+from docc.ops import Operand, Scalar, Tensor, activations, arithmetic, elementary
 from docc.ops.pointwise import Pointwise, where
 from docc.pytorch.lowerings.table import DTYPES, Entry, Operators, Site, aten, entries, lowers
 
@@ -36,6 +37,9 @@ _OPERATORS: dict[Operators, Pointwise] = {
     aten.clamp_max: arithmetic.minimum,
     (aten.bitwise_left_shift, aten.__lshift__): arithmetic.shift_left,
     (aten.bitwise_right_shift, aten.__rshift__): arithmetic.shift_right,
+    **_named_alike(elementary, "exp exp2 expm1 log log2 log10 log1p logaddexp xlogy sqrt rsqrt"),
+    **_named_alike(elementary, "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"),
+    **_named_alike(elementary, "hypot sinc erf erfc lgamma"),
     **_named_alike(activations, "relu leaky_relu threshold sigmoid silu mish elu softplus"),
     **_named_alike(activations, "hardtanh hardsigmoid hardswish hardshrink softshrink"),
     aten._prelu_kernel: activations.leaky_relu,
@@ -56,6 +60,10 @@ entries(
         ),
         aten.rsub: lambda site, a, b, alpha: arithmetic.sub(b, a, alpha, dtype=site.dtype),
         aten.gelu: lambda _, x, approximate: _GELUS[approximate](x),
+        aten.logit: lambda site, x, eps: elementary.logit(
+            *([x] if eps is None or eps < 0 else [x, eps]), dtype=site.dtype
+        ),
+        aten.log_sigmoid_forward: lambda site, x: (activations.log_sigmoid(x), None),
         aten.where.self: lambda site, condition, a, b: where(condition, a, b, site.dtype),
         aten.masked_fill: lambda site, x, mask, value: where(mask, value, x, site.dtype),
     }
@@ -76,3 +84,10 @@ def _nan_to_num(site: Site, x: Tensor, *stand_ins: Scalar | None) -> Tensor:
     info = torch.finfo(next(theirs for theirs, ours in DTYPES.items() if ours is x.dtype))
     pairs = zip(stand_ins, (0.0, info.max, info.min), strict=True)
     return arithmetic.nan_to_num(x, *(usual if given is None else given for given, usual in pairs))
+
+
+@lowers(aten.nextafter)
+def _nextafter(site: Site, x: Tensor, towards: Tensor) -> Tensor:
+    if site.dtype.is_half:
+        raise UnsupportedError(f"docc has no nextafter for {site.dtype}")
+    return elementary.nextafter(x, towards, dtype=site.dtype)

@@ -1,0 +1,121 @@
+"""Operators for which the order along a dimension matters: scans, sorting and searching."""
+
+from __future__ import annotations
+
+from docc.errors import GraphError
+from docc.ops.arithmetic import is_nan
+from docc.ops.indexing import at_least_1d, gather
+from docc.ops.pointwise import converted
+from docc.ops.products import call
+from docc.ops.promotion import result_type
+from docc.ops.reductions import Fiber, accumulating, argmax, argmin, reduction
+from docc.ops.tensor import Tensor
+from docc.ops.views import movedim, narrow, reshape, squeeze
+from docc.sdfg import Operation
+from docc.sdfg.dtypes import DType, int64
+from docc.sdfg.operations import Argsort, Scan
+from docc.sdfg.scalar import Expr, cast, equal, fresh_axes, index, op, reduce, select
+from docc.sdfg.symbolic import Size
+
+Picked = tuple[Tensor, Tensor]
+"""Values, and the positions along a dimension from which they come."""
+
+
+def _along(operation: Operation, x: Tensor, dim: int, dtype: DType) -> Tensor:
+    rows = movedim(at_least_1d(x), dim, -1)
+    return reshape(movedim(call(operation, [rows], rows.shape, dtype), -1, dim), x.shape)
+
+
+def cumsum(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    x = accumulating(x, dtype)
+    return _along(Scan("add"), x, dim, x.dtype)
+
+
+def cumprod(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    x = accumulating(x, dtype)
+    return _along(Scan("mul"), x, dim, x.dtype)
+
+
+def _running_extreme(name: str, x: Tensor, dim: int) -> Picked:
+    """Of equal extremes, and of NaNs, the last one so far counts."""
+    best = _along(Scan(name), x, dim, x.dtype)
+
+    def record(*at: Size) -> Expr:
+        reached = equal(x.wide(*at), best.wide(*at)) | is_nan(x.wide(*at))
+        return select(reached, index(at[dim] if at else 0), 0)
+
+    return _picked(x, dim, _along(Scan("max"), x.map(x.shape, record, int64), dim, int64))
+
+
+def cummax(x: Tensor, dim: int) -> Picked:
+    return _running_extreme("max", x, dim)
+
+
+def cummin(x: Tensor, dim: int) -> Picked:
+    return _running_extreme("min", x, dim)
+
+
+def _picked(x: Tensor, dim: int, places: Tensor, keepdim: bool = True) -> Picked:
+    values = gather(x, dim, places)
+    return (values, places) if keepdim else (squeeze(values, dim), squeeze(places, dim))
+
+
+def max_along(x: Tensor, dim: int, keepdim: bool = False) -> Picked:
+    """The value is read from its position, which settles a tie between 0.0 and -0.0."""
+    return _picked(x, dim, argmax(x, dim, keepdim=True), keepdim)
+
+
+def min_along(x: Tensor, dim: int, keepdim: bool = False) -> Picked:
+    return _picked(x, dim, argmin(x, dim, keepdim=True), keepdim)
+
+
+def argsort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
+    """Stable, and NaN counts as the largest value."""
+    return _along(Argsort(descending), x, dim, int64)
+
+
+def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Picked:
+    return _picked(x, dim, argsort(x, dim, descending))
+
+
+def topk(x: Tensor, k: Size, dim: int = -1, largest: bool = True) -> Picked:
+    """In order. Of equal values, the earlier comes first."""
+    order = argsort(x, dim, descending=largest)
+    return _picked(x, dim, narrow(order, dim, 0, k) if x.rank else order)
+
+
+def kthvalue(x: Tensor, k: Size, dim: int = -1, keepdim: bool = False) -> Picked:
+    """The smallest value has `k` 1."""
+    order = argsort(x, dim)
+    return _picked(x, dim, narrow(order, dim, k - 1, 1) if x.rank else order, keepdim)
+
+
+def median(x: Tensor, dim: int = -1, keepdim: bool = False, skip_nan: bool = False) -> Picked:
+    """The lower of two middle values. Unless NaNs are skipped, the first of them is the result."""
+    if x.rank and x.shape[x.dim(dim)] == 0:
+        raise GraphError(f"{x} has no median along an empty dimension")
+
+    def rank(row: Fiber) -> Expr:
+        numbers = row.sum(cast(~is_nan(row.value), int64))
+        middle = op("shr", op("max", numbers - 1, 0), 1)
+        return middle if skip_nan else select(numbers < row.count, numbers, middle)
+
+    return _picked(
+        x, dim, gather(argsort(x, dim), dim, reduction(x, dim, True, rank, int64)), keepdim
+    )
+
+
+def searchsorted(edges: Tensor, values: Tensor, right: bool = False) -> Tensor:
+    """How many of the sorted `edges` lie before each value; with `right`, equal ones too.
+
+    It compares with every edge, which vectorises, and suits short lists.
+    """
+    dtype = result_type(edges, values)
+    edges, values = converted(edges, dtype), converted(values, dtype)
+
+    def element(*at: Size) -> Expr:
+        (j,) = fresh_axes(edges.shape[-1:])
+        after = op("lt" if right else "le", values.wide(*at), edges.wide(*at[: edges.rank - 1], j))
+        return reduce("add", [j], cast(~after, int64))
+
+    return values.map(values.shape, element, int64)

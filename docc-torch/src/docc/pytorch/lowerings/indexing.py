@@ -1,0 +1,155 @@
+"""Concatenation, padding, gathering, scattering, scans and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from docc.errors import UnsupportedError
+from docc.ops import Operand, Tensor, assembly, creation, indexing, scattering, sequences
+from docc.ops.pointwise import where
+from docc.ops.promotion import result_type
+from docc.ops.views import expand, reshape
+from docc.pytorch.lowerings.table import Site, aten, direct, entries, lowers
+from docc.sdfg.dtypes import boolean, uint8
+from docc.sdfg.symbolic import at_most, volume
+
+_UPDATES = {
+    **{"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "mean": "mean"},
+    **{"add": "add", "multiply": "mul"},
+}
+
+# Beyond this many edges, PyTorch's binary search beats comparing with each.
+_SHORT_SEARCH = 256
+
+
+def _flat(x: Tensor) -> Tensor:
+    return reshape(x, [volume(x.shape)])
+
+
+direct(
+    {
+        aten.constant_pad_nd: lambda x, margins, value: assembly.pad(x, margins, value=value),
+        (aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d): (
+            partial(assembly.pad, mode="reflect")
+        ),
+        (aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d): (
+            partial(assembly.pad, mode="replicate")
+        ),
+        aten.slice_scatter: assembly.slice_scatter,
+        aten.select_scatter: assembly.select_scatter,
+        aten.diagonal_scatter: assembly.diagonal_scatter,
+        aten.as_strided_scatter: scattering.as_strided_scatter,
+        aten.tril: assembly.tril,
+        aten.triu: assembly.triu,
+        aten.embedding: lambda table, indices, *_: indexing.embedding(table, indices),
+        aten.gather.default: lambda x, dim, indices, _: indexing.gather(x, dim, indices),
+        aten.take: lambda x, indices: indexing.index_select(_flat(x), 0, indices, wrap=True),
+        (aten.scatter.src, aten.scatter.value): scattering.scatter,
+        (aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce): (
+            lambda x, dim, indices, values, how, include_self=True: scattering.scatter(
+                x, dim, indices, values, _UPDATES[how], include_self
+            )
+        ),
+        aten.scatter_add.default: partial(scattering.scatter, how="add"),
+        aten.index_copy.default: scattering.index_update,
+        (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor): (
+            partial(scattering.index_update, wrap=True)
+        ),
+        aten.index_reduce: lambda x, dim, indices, values, how, include_self: (
+            scattering.index_update(x, dim, indices, values, _UPDATES[how], include_self)
+        ),
+        aten.cumsum.default: sequences.cumsum,
+        aten.cumprod.default: sequences.cumprod,
+        aten.cummax.default: sequences.cummax,
+        aten.cummin.default: sequences.cummin,
+        aten.max.dim: sequences.max_along,
+        aten.min.dim: sequences.min_along,
+        aten.sort.default: sequences.sort,
+        aten.sort.stable: lambda x, _, dim, descending: sequences.sort(x, dim, descending),
+        aten.topk: lambda x, k, dim, largest, _: sequences.topk(x, k, dim, largest),
+        aten.kthvalue.default: sequences.kthvalue,
+        aten.median.dim: sequences.median,
+        aten.median.default: lambda x: sequences.median(_flat(x))[0],
+        aten.nanmedian.dim: partial(sequences.median, skip_nan=True),
+        aten.nanmedian.default: lambda x: sequences.median(_flat(x), skip_nan=True)[0],
+    }
+)
+
+entries(
+    {
+        aten.index_select.default: lambda site, x, dim, indices: reshape(
+            indexing.index_select(x, dim, indices), site.shape
+        ),
+        aten.masked_scatter: lambda site, x, mask, source: scattering.masked_scatter(
+            expand(x, site.shape), mask, source
+        ),
+    }
+)
+
+
+@lowers(aten.cat.default)
+def _cat(site: Site, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    # PyTorch lets a tensor of the shape [0] stand among tensors of any shape.
+    pieces = [x for x in tensors if x.shape != (0,)] or tensors
+    return assembly.cat(pieces, dim if pieces[0].shape != (0,) else 0)
+
+
+def _is_mask(indices: Tensor | None) -> bool:
+    return indices is not None and indices.dtype in (boolean, uint8)
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def _index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    if any(map(_is_mask, indices)):
+        raise UnsupportedError("how many elements a mask picks depends on data")
+    return indexing.index_by(x, indices)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put)
+def _index_put(
+    site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
+    if not any(map(_is_mask, indices)):
+        return scattering.index_put(x, indices, values, accumulate)
+    (start, mask), *others = [(dim, m) for dim, m in enumerate(indices) if m is not None]
+    # The masked dimensions become one, which must be a dimension that the values broadcast along.
+    trailing = x.rank - start - mask.rank
+    shape = (1,) * (start + 1 + trailing - values.rank) + values.shape
+    if others or len(shape) != start + 1 + trailing or shape[start] != 1:
+        raise UnsupportedError("how many elements a mask picks depends on data")
+    values = reshape(values, (*shape[:start], *[1] * mask.rank, *shape[start + 1 :]))
+    mask = reshape(mask, (*mask.shape, *[1] * trailing))
+    return where(mask, x + values if accumulate else values, x, x.dtype)
+
+
+@lowers(aten.index_add.default)
+def _index_add(site: Site, x: Tensor, dim: int, indices: Tensor, *rest: Any) -> Tensor:
+    values, alpha = rest
+    return scattering.index_update(x, dim, indices, values * creation.scalar(alpha, x.dtype), "add")
+
+
+@lowers(aten.put)
+def _put(site: Site, x: Tensor, indices: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    how = "add" if accumulate else "set"
+    return reshape(
+        scattering.index_update(_flat(x), 0, indices, _flat(values), how, wrap=True), x.shape
+    )
+
+
+@lowers(aten.searchsorted)
+def _searchsorted(site: Site, edges: Tensor, values: Operand, *options: Any) -> Tensor:
+    _, right, side, sorter = options
+    if not at_most(edges.shape[-1], _SHORT_SEARCH):
+        raise UnsupportedError(f"docc searches at most {_SHORT_SEARCH} edges")
+    if sorter is not None:
+        edges = indexing.gather(edges, -1, sorter)
+    if not isinstance(values, Tensor):
+        values = creation.full(site.graph, [], values, result_type(edges, values))
+    return sequences.searchsorted(edges, values, right or side == "right")
+
+
+@lowers(aten.bucketize)
+def _bucketize(site: Site, values: Operand, edges: Tensor, narrow: bool, right: bool) -> Tensor:
+    return _searchsorted(site, edges, values, narrow, right, None, None)
