@@ -1,0 +1,1 @@
+"""The CPU targets of docc: "openmp" and "sequential"."""

@@ -17,10 +17,10 @@ from docc.sdfg.scalar import (
     Expr,
     all_of,
     cast,
-    const,
     equal,
     fresh_axes,
     guarded,
+    identity,
     index,
     lookup,
     op,
@@ -140,11 +140,8 @@ class Scan(Operation):
 
         def element(*at: Size) -> Expr:
             (j,) = fresh_axes(x.shape[-1:])
-            lowest, highest = exact.limits
-            neutral = {"add": 0, "mul": 1, "max": lowest, "min": highest}[self.name]
-            term = select(
-                op("le", j, at[-1]), cast(x.at(*at[:-1], j), exact), const(neutral, exact)
-            )
+            value = cast(x.at(*at[:-1], j), exact)
+            term = select(op("le", j, at[-1]), value, identity(self.name, exact))
             return cast(reduce(self.name, [j], term), x.dtype.arithmetic)
 
         return Field.of(x.shape, element)

@@ -97,6 +97,10 @@ COMPARISONS = ("lt", "le", "eq", "ne")
 FAULTING = ("floor_div", "floor_mod", "trunc_div", "trunc_mod")
 
 
+def cost_of(name: str) -> int:
+    return PRIMITIVES[name].cost if name in PRIMITIVES else 1
+
+
 def convert(values: Array, dtype: DType) -> Array:
     """The meaning of `cast`.
 

@@ -210,8 +210,7 @@ class Reduce(Expr):
 
     @property
     def identity(self) -> Const:
-        lowest, highest = self.dtype.limits
-        return const({"add": 0, "mul": 1, "max": lowest, "min": highest}[self.name], self.dtype)
+        return identity(self.name, self.dtype)
 
     def __str__(self) -> str:
         name = {"add": "sum", "mul": "product"}.get(self.name, self.name)
@@ -261,6 +260,12 @@ def const(value: Number, dtype: DType) -> Const:
 
 
 TRUE, FALSE = const(True, boolean), const(False, boolean)
+
+
+def identity(name: str, dtype: DType) -> Const:
+    """The result of reducing nothing."""
+    lowest, highest = dtype.limits
+    return const({"add": 0, "mul": 1, "max": lowest, "min": highest}[name], dtype)
 
 
 def index(size: Size) -> Expr:

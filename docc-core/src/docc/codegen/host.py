@@ -1,0 +1,186 @@
+"""The entry points of `include/docc_kernel.h`: where buffers lie, and what runs in which order.
+
+Externs, branches and loops are the host's work. Each run of kernels between them goes to the
+target's scheduler as one batch.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from docc.codegen import loops
+from docc.codegen.body import Body
+from docc.codegen.loops import Function, Handle, intrinsic
+from docc.codegen.tasks import Kernel, Launch, Task, task_of
+from docc.passes.memory import plan_memory
+from docc.sdfg.dtypes import boolean, int32, int64
+from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, positions
+from docc.sdfg.printer import print_node
+from docc.sdfg.scalar import Expr, index, op
+from docc.sdfg.symbolic import Size, Symbol, larger
+
+CALL = Handle("call", "const docc_call *")
+
+
+class Scheduler(ABC):
+    """The part of code generation that belongs to a target. One instance writes one library."""
+
+    @abstractmethod
+    def kernel(self, task: Task, name: str) -> Kernel:
+        """A function of this name for a map, or for a library node that the target planned."""
+
+    @abstractmethod
+    def launch(self, body: Body, launches: Sequence[Launch], scratch: Size) -> Expr:
+        """Write host code that runs these in order, and give their int32 status.
+
+        The kernels' scratch memory starts `scratch` bytes into the workspace.
+        """
+
+
+@dataclass(frozen=True)
+class Module:
+    entries: tuple[Function, ...]
+    """Their callees are the rest of the library."""
+    kernels: tuple[str, ...]
+    """What each timer of `docc_run` measures."""
+    extern_buffers: tuple[tuple[int, int], ...]
+
+
+def host_body(symbols: Sequence[Symbol]) -> Body:
+    """The start of a function that has `CALL` among its parameters."""
+    body = Body()
+    for position, symbol in enumerate(symbols):
+        body.add(loops.Let(symbol, intrinsic("docc_size", CALL, position, dtype=int64)))
+    return body
+
+
+def generate_module(run: SDFG, packers: Sequence[SDFG], scheduler: Scheduler) -> Module:
+    """The arguments of `run` fill the call's buffers: `packers` compute those that come last."""
+    packed = [packer.outputs[0].name for packer in packers]
+    names = [c.name for c in run.arguments if c.name not in set(packed)] + packed
+    buffers = {name: intrinsic("docc_buffer", CALL, n) for n, name in enumerate(names)}
+    kernels: dict[Task, Kernel] = {}
+
+    running = _Entry(scheduler, kernels, run.symbols, timed=True)
+    running.write(run, buffers, 0)
+    preparing = _Entry(scheduler, kernels, (), timed=False)
+    for name, packer in zip(packed, packers, strict=True):
+        with preparing.body.when(intrinsic("docc_given", buffers[name], dtype=boolean)):
+            preparing.write(packer, buffers, 0)
+    entries = (*preparing.finish("docc_prepare"), *running.finish("docc_run"))
+    return Module(entries, tuple(running.timers), tuple(running.extern_buffers.items()))
+
+
+class _Entry:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        kernels: dict[Task, Kernel],
+        symbols: Sequence[Symbol],
+        timed: bool,
+    ) -> None:
+        self.scheduler, self.kernels, self.symbols, self.timed = scheduler, kernels, symbols, timed
+        self.body = host_body(symbols)
+        self.timers: list[str] = []
+        self.extern_buffers: dict[int, int] = {}
+        self.tops: dict[Size, None] = {0: None}
+        self.scratches: dict[Size, None] = {0: None}
+
+    def finish(self, name: str) -> tuple[Function, Function]:
+        """The entry point, and the function that gives the size of its workspace."""
+        self.body.add(loops.Return(0))
+        sizing = host_body(self.symbols)
+        top, scratch = (index(reduce(larger, sizes)) for sizes in (self.tops, self.scratches))
+        sizing.add(loops.Return(top + intrinsic("docc_threads", CALL, dtype=int64) * scratch))
+        return (
+            self.body.function(name, [CALL], "entry", int32),
+            sizing.function(f"{name}_workspace", [CALL], "entry", int64),
+        )
+
+    def write(self, sdfg: SDFG, arguments: Mapping[str, Expr], base: Size) -> None:
+        """The transients of `sdfg` lie from `base` bytes into the workspace."""
+        offsets, size = plan_memory(sdfg)
+        addresses = {c.name: arguments[c.name] for c in sdfg.arguments}
+        for name, offset in offsets.items():
+            addresses[name] = intrinsic("docc_transient", CALL, base + offset)
+        frame = _Frame(sdfg, addresses, base + size)
+        self.tops[frame.top] = None
+        waiting: list[Map | Library] = []
+        for node in sdfg.body:
+            if isinstance(node, Map | Library):
+                waiting.append(node)
+            else:
+                self._launch(frame, waiting)
+                waiting = []
+                self._control(frame, node)
+        self._launch(frame, waiting)
+
+    def _control(self, frame: _Frame, node: Extern | Branch | Loop) -> None:
+        def nested(which: int) -> None:
+            inner, names = node.bindings[which]
+            passed = zip(inner.arguments, names, strict=True)
+            self.write(inner, {c.name: frame.addresses[name] for c, name in passed}, frame.top)
+
+        def flag(name: str) -> Expr:
+            return intrinsic("docc_flag", frame.addresses[name], dtype=boolean)
+
+        match node:
+            case Extern():
+                buffers = [frame.addresses[name] for name in (*node.reads, *node.writes)]
+                self.extern_buffers[node.index] = len(buffers)
+                self._check(
+                    intrinsic("docc_extern", CALL, node.index, *buffers or [0], dtype=int32)
+                )
+            case Branch():
+                with self.body.when(flag(node.reads[0])):
+                    nested(0)
+                with self.body.otherwise():
+                    nested(1)
+            case Loop():
+                self._launch(frame, frame.copies(node.reads, node.state))
+                with self.body.repeat():
+                    nested(0)
+                    with self.body.when(~flag(node.writes[-1])):
+                        self.body.add(loops.Break())
+                    nested(1)
+                    self._launch(frame, frame.copies(node.stepped, node.state))
+
+    def _launch(self, frame: _Frame, nodes: Sequence[Map | Library]) -> None:
+        launches = [self._launch_of(frame, node) for node in nodes if 0 not in node.shape]
+        if launches:
+            self._check(self.scheduler.launch(self.body, launches, frame.top))
+
+    def _launch_of(self, frame: _Frame, node: Map | Library) -> Launch:
+        task, names = task_of(node, frame.sdfg.containers)
+        if task not in self.kernels:
+            kind = type(node.operation).__name__.lower() if isinstance(node, Library) else "map"
+            kernel = self.scheduler.kernel(task, f"{kind}_{len(self.kernels)}")
+            function = replace(kernel.function, comment=print_node(task.node))
+            self.kernels[task] = replace(kernel, function=function)
+        kernel = self.kernels[task]
+        self.scratches[kernel.scratch] = None
+        self.timers.append(f"{kernel.function.name} {list(node.shape)} {' '.join(node.origin)}")
+        arguments = (*(frame.addresses[name] for name in names), *task.symbols)
+        return Launch(kernel, arguments, len(self.timers) - 1 if self.timed else None)
+
+    def _check(self, call: Expr) -> None:
+        status = self.body.let(call, "status")
+        with self.body.when(op("ne", status, 0)):
+            self.body.add(loops.Return(status))
+
+
+@dataclass(frozen=True)
+class _Frame:
+    sdfg: SDFG
+    addresses: Mapping[str, Expr]
+    top: Size
+
+    def copies(self, sources: Sequence[str], targets: Sequence[str]) -> list[Map | Library]:
+        fields = [self.sdfg.containers[name].field for name in sources]
+        return [
+            Map(field.axes, self.sdfg.containers[name].at(*positions(field.axes)), field.value)
+            for field, name in zip(fields, targets, strict=False)
+        ]

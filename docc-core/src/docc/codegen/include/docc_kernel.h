@@ -1,0 +1,45 @@
+/* The calling convention of every library that docc builds. runtime/program.py mirrors it. */
+#ifndef DOCC_KERNEL_H
+#define DOCC_KERNEL_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define DOCC_EXPORT __attribute__((visibility("default")))
+
+enum { DOCC_OUT_OF_RANGE = 1, DOCC_DIVISION_BY_ZERO = 2, DOCC_EXTERN_FAILED = 3 };
+
+typedef struct docc_call {
+  void **buffers;       /* The inputs, the outputs, then the packed buffers. */
+  const int64_t *sizes; /* The values of the symbols. */
+  char *workspace;      /* Aligned to 64 bytes, and as long as the entry point asks. */
+  int64_t threads;      /* At most this many. The workspace depends on it. */
+  int (*call_extern)(void *context, int64_t index, void **buffers);
+  void *context;
+  double *seconds; /* Null, or a place for each kernel to which its time is added. */
+  void *stream;    /* For devices that have them. */
+} docc_call;
+
+/* Each gives 0 or one of the faults above. `docc_prepare` skips packed buffers that are null. */
+DOCC_EXPORT int32_t docc_prepare(const docc_call *call);
+DOCC_EXPORT int32_t docc_run(const docc_call *call);
+DOCC_EXPORT int64_t docc_prepare_workspace(const docc_call *call);
+DOCC_EXPORT int64_t docc_run_workspace(const docc_call *call);
+
+/* Null, or what this machine lacks. It is safe to call on any machine that can load the library. */
+DOCC_EXPORT const char *docc_unsupported(void);
+
+/* Hashes samples of `count` regions, each given as an address and a length in bytes. */
+DOCC_EXPORT void docc_fingerprint(const int64_t *regions, int64_t count, uint64_t *hashes);
+
+/* How generated code looks into a call. */
+#define docc_buffer(call, position) ((call)->buffers[position])
+#define docc_size(call, position) ((call)->sizes[position])
+#define docc_transient(call, offset) ((void *)((call)->workspace + (offset)))
+#define docc_threads(call) ((call)->threads)
+#define docc_given(address) ((address) != 0)
+#define docc_flag(address) (*(const bool *)(address))
+#define docc_extern(call, index, ...) \
+  (call)->call_extern((call)->context, index, (void *[]){__VA_ARGS__})
+
+#endif

@@ -1,0 +1,74 @@
+"""A node as a target's scheduler sees it: flat buffers, numbered in order of use.
+
+Nodes that differ only in their containers' names give equal tasks, and so share one kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from docc.codegen.body import Body
+from docc.codegen.loops import Function, Pointer
+from docc.passes.usage import symbols_of
+from docc.sdfg.nodes import Container, Library, Map
+from docc.sdfg.reindex import recombined
+from docc.sdfg.scalar import Expr, Memlet, may_fault, memlet
+from docc.sdfg.symbolic import Size, Symbol
+from docc.sdfg.terms import Term, Visit, replace_terms, rewrite
+
+
+@dataclass(frozen=True)
+class Task:
+    node: Map | Library
+    """Each memlet has one index, its offset."""
+    buffers: tuple[Pointer, ...]
+    """The one that is written, then those that are read."""
+    symbols: tuple[Symbol, ...] = field(compare=False)
+
+    @property
+    def may_fault(self) -> bool:
+        """If so, the kernel needs the variable `fault` of `docc_math.h`."""
+        return may_fault(*self.node.expressions)
+
+    def body(self) -> Body:
+        return Body(read_only=[pointer.buffer for pointer in self.buffers[1:]])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: Function
+    scratch: Size = 0
+    """The bytes of workspace that each thread needs."""
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    arguments: tuple[Expr | Symbol, ...]
+    """The values of the task's buffers, then its symbols."""
+    timer: int | None
+    """Its place in `docc_call.seconds`."""
+
+
+def task_of(node: Map | Library, containers: Mapping[str, Container]) -> tuple[Task, list[str]]:
+    """The task, and the container behind each of its buffers."""
+    names = [*node.writes, *node.reads]
+    renamed = {name: f"in{n}" if n else "out" for n, name in enumerate(names)}
+
+    def flatten(term: Term, visit: Visit) -> Expr | None:
+        if not isinstance(term, Memlet):
+            return None
+        offset = containers[term.container].offset(map(visit, term.indices))
+        return memlet(renamed[term.container], [offset], term.dtype, visit(term.guard))
+
+    flat = node.rewritten(lambda term: rewrite(term, flatten))
+    buffers = tuple(Pointer(renamed[name], 0, containers[name].dtype) for name in names)
+    return Task(flat, buffers, symbols_of(flat)), names
+
+
+def write_result(body: Body, node: Library, at: Sequence[Size], result: Expr) -> None:
+    """Apply the node's epilogue to one element of its operation's result, and store that."""
+    placed = replace(node, operands=()).over((), at).rewritten(recombined)
+    body.store(placed.target, replace_terms(placed.value, {node.result: result}))

@@ -1,0 +1,116 @@
+"""From an SDFG to a library in the cache."""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from docc.codegen.host import generate_module
+from docc.compiler.cache import cached, digest
+from docc.compiler.debug import Debugger
+from docc.compiler.options import Options
+from docc.passes import implement
+from docc.passes.implement import Chooser, Plan, Site
+from docc.passes.pipeline import Observer, run_passes, standard_pipeline
+from docc.passes.prepare import recipe, split_prepare
+from docc.plugins.registry import registry
+from docc.plugins.target import Target
+from docc.runtime.program import Program
+from docc.runtime.signature import Packed, Signature
+from docc.sdfg import SDFG, verify
+from docc.sdfg.symbolic import hint
+
+_log = logging.getLogger("docc")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    target: Target
+    folder: Path
+    signature: Signature
+    cache_hit: bool
+
+    @property
+    def library(self) -> Path:
+        return self.folder / "library.so"
+
+    @property
+    def sdfg(self) -> str:
+        """The listing after all passes: `run`, and then what `prepare` computes."""
+        return (self.folder / "sdfg.txt").read_text("utf-8")
+
+    @property
+    def source(self) -> str:
+        return (self.folder / "source.txt").read_text("utf-8")
+
+    def load(self) -> Program:
+        return self.target.load(self.library, self.signature)
+
+
+def compile_sdfg(sdfg: SDFG, target: Target, options: Options | None = None) -> Compiled:
+    """Build the SDFG for `target`, unless the cache has it. Weights play no part in either."""
+    options = options or Options()
+    choose = implement.cheapest
+    if options.tune:
+        from docc.compiler.tuning import Tuner
+
+        choose = Tuner(target).choose
+    key = digest(repr(sdfg), repr(options), target.name, target.fingerprint())
+    debugger = Debugger(f"{sdfg.name}-{key[:8]}")
+
+    def observe(name: str, result: SDFG, seconds: float) -> None:
+        _log.debug("%s: %s took %.3f s", sdfg.name, name, seconds)
+        debugger.after_pass(name, result)
+        registry().manager.hook.docc_after_pass(name=name, sdfg=result, seconds=seconds)
+
+    def optimised() -> SDFG:
+        verify(sdfg)
+        debugger.after_pass("imported", sdfg)
+        return optimise(sdfg, target, options.math == "fast", choose, observe)
+
+    folder, cache_hit = cached(key, lambda draft: _build(optimised(), target, draft))
+    signature = Signature.from_json(json.loads((folder / "signature.json").read_text("utf-8")))
+    compiled = Compiled(target, folder, signature, cache_hit)
+    if debugger.dumps:
+        if cache_hit:
+            optimised()
+        debugger.dump("source.c", compiled.source)
+    return compiled
+
+
+def optimise(
+    sdfg: SDFG, target: Target, fast_math: bool, choose: Chooser, observe: Observer
+) -> SDFG:
+    def planner(site: Site) -> list[Plan]:
+        offers = registry().manager.hook.docc_plans(target=target, site=site)
+        return [plan for plans in offers for plan in plans]
+
+    def implement_library_nodes(sdfg: SDFG) -> SDFG:
+        return implement.implement_library_nodes(sdfg, planner, choose, fast_math)
+
+    passes = target.pipeline(standard_pipeline(implement_library_nodes, fast_math))
+    return run_passes(sdfg, passes, observe)
+
+
+def _build(sdfg: SDFG, target: Target, folder: Path) -> None:
+    run, packers = split_prepare(sdfg)
+    module = generate_module(run, packers, target.scheduler(run.symbols))
+    source = target.build(module, folder / "library.so")
+
+    inputs = {container.name: position for position, container in enumerate(sdfg.inputs)}
+    packed = tuple(
+        Packed(
+            hint(packer.outputs[0].bytes),
+            tuple(inputs[container.name] for container in packer.inputs),
+            digest(recipe(packer), target.name, target.fingerprint()),
+        )
+        for packer in packers
+    )
+    read = {name for node in run.body for name in node.reads}
+    unused = tuple(position for name, position in inputs.items() if name not in read)
+    signature = Signature(packed, unused, module.kernels, module.extern_buffers)
+    (folder / "signature.json").write_text(json.dumps(asdict(signature)), "utf-8")
+    (folder / "sdfg.txt").write_text("\n".join(map(repr, (run, *packers))), "utf-8")
+    (folder / "source.txt").write_text(source, "utf-8")

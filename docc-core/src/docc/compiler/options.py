@@ -1,0 +1,19 @@
+"""The choices that change what the compiler builds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from docc.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Options:
+    math: str = "fast"
+    tune: bool = False
+
+    def __post_init__(self) -> None:
+        if self.math not in ("fast", "strict"):
+            raise OptionError(f'math must be "fast" or "strict", but is {self.math!r}')
+        if not isinstance(self.tune, bool):
+            raise OptionError(f"tune must be True or False, but is {self.tune!r}")

@@ -1,0 +1,101 @@
+"""Finds and runs the C compiler, which every target needs for its host code at least."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from docc.codegen import INCLUDE
+from docc.errors import CompilerError
+
+_PREFERENCE = ("clang", *(f"clang-{version}" for version in range(24, 13, -1)), "gcc", "cc")
+_HOW_TO_GET_ONE = (
+    "Install Clang or GCC (such as `apt install clang`), or set DOCC_CC to a compiler."
+)
+
+_FLAGS = ("-std=gnu11", "-fPIC", "-fvisibility=hidden", "-w", f"-I{INCLUDE}")
+_MEANING = ("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+"""What `docc_math.h` assumes. None of these changes a result, as -ffast-math would."""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One file of C, with the flags that it needs."""
+
+    text: str
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+
+    @staticmethod
+    def find() -> Toolchain:
+        """The compiler that `DOCC_CC` names, else Clang, else GCC."""
+        if chosen := os.environ.get("DOCC_CC", "").strip():
+            program, *flags = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+            if found := shutil.which(program):
+                return Toolchain((found, *flags))
+            raise CompilerError(
+                f"DOCC_CC names {program!r}, which is no program. {_HOW_TO_GET_ONE}"
+            )
+        for found in filter(None, map(shutil.which, _PREFERENCE)):
+            return Toolchain((found,))
+        raise CompilerError(f"docc needs a C compiler, and found none on PATH. {_HOW_TO_GET_ONE}")
+
+    def describe(self) -> str:
+        return f"{self.command[0]} {self.macros()['__VERSION__']}"
+
+    def macros(self, *flags: str) -> dict[str, str]:
+        """The predefined macros, which tell the compiler's version and the CPU's features."""
+        return _macros(self, flags)
+
+    def build(self, units: Sequence[Unit], library: Path, link_flags: Sequence[str] = ()) -> None:
+        """Compile the units at the same time, and link them into a shared library."""
+        objects = [library.with_name(f"unit{n}.o") for n in range(len(units))]
+
+        def compile_unit(unit: Unit, output: Path) -> None:
+            flags = (*_FLAGS, *_MEANING, *unit.flags)
+            self._run(*flags, "-x", "c", "-c", "-", "-o", str(output), text=unit.text)
+
+        with ThreadPoolExecutor(available_cpus()) as pool:
+            list(pool.map(compile_unit, units, objects))
+        self._run("-shared", *map(str, objects), "-o", str(library), *link_flags, "-lm")
+        for file in objects:
+            file.unlink()
+
+    def _run(self, *arguments: str, text: str = "") -> str:
+        command = [*self.command, *arguments]
+        try:
+            done = subprocess.run(
+                command, input=text, capture_output=True, encoding="utf-8", errors="replace"
+            )
+        except OSError as error:
+            raise CompilerError(f"cannot run {command[0]}: {error}. {_HOW_TO_GET_ONE}") from None
+        if done.returncode:
+            said = "\n".join(done.stderr.splitlines()[:20])
+            raise CompilerError(
+                f"the C compiler failed with status {done.returncode}:\n{shlex.join(command)}\n"
+                f"{said}\nCheck that this compiler works, or set DOCC_CC to another. If it objects "
+                "to the generated code, that is a fault in docc: please report it."
+            )
+        return done.stdout
+
+
+def available_cpus() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+@cache
+def _macros(toolchain: Toolchain, flags: tuple[str, ...]) -> dict[str, str]:
+    lines = toolchain._run(*flags, "-x", "c", "-dM", "-E", "-").splitlines()
+    defined = (line.removeprefix("#define ").partition(" ") for line in sorted(lines))
+    return {name: value for name, _, value in defined}

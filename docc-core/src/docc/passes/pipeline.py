@@ -1,0 +1,55 @@
+"""The passes in order, and the loop that runs them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from docc.passes.epilogues import fuse_epilogues
+from docc.passes.fast_math import fold_scales, skip_rounding
+from docc.passes.inline import fuse_pointwise, fuse_reductions
+from docc.passes.layout import choose_layouts
+from docc.passes.simplify import remove_dead_nodes, share_equal_nodes
+from docc.sdfg.nodes import SDFG, Call
+
+Pass = Callable[[SDFG], SDFG]
+Observer = Callable[[str, SDFG, float], None]
+"""Is given a pass's name, its result and the seconds that it took."""
+
+
+def standard_pipeline(implement_library_nodes: Pass, fast_math: bool) -> list[Pass]:
+    """`split_prepare` and `plan_memory` follow, during code generation."""
+    passes = [
+        remove_dead_nodes,
+        share_equal_nodes,
+        fuse_pointwise,
+        fuse_epilogues,
+        fuse_reductions,
+        fold_scales,
+        implement_library_nodes,
+        # Plans and expansions have brought new maps.
+        share_equal_nodes,
+        fuse_pointwise,
+        fuse_epilogues,
+        skip_rounding,
+        remove_dead_nodes,
+        choose_layouts,
+    ]
+    return [step for step in passes if fast_math or step not in (fold_scales, skip_rounding)]
+
+
+def run_passes(sdfg: SDFG, passes: Sequence[Pass], observe: Observer) -> SDFG:
+    for step in passes:
+        started = time.perf_counter()
+        sdfg = _everywhere(step, sdfg)
+        observe(step.__name__, sdfg, time.perf_counter() - started)
+    return sdfg
+
+
+def _everywhere(step: Pass, sdfg: SDFG) -> SDFG:
+    body = tuple(
+        node.with_nested(lambda inner: _everywhere(step, inner)) if isinstance(node, Call) else node
+        for node in sdfg.body
+    )
+    return step(replace(sdfg, body=body))

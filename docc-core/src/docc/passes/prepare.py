@@ -1,0 +1,53 @@
+"""Split off the work that depends on parameters alone.
+
+    t = sqrt(p); y = x + t
+
+becomes
+
+    packer:  output t = sqrt(p)
+    run:     parameter t; y = x + t
+
+Each packed container has a packer of its own, so that a caller who already holds one can skip it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from docc.passes.simplify import renamed
+from docc.passes.usage import Usage, constants
+from docc.sdfg.nodes import SDFG, Role
+
+
+def split_prepare(sdfg: SDFG) -> tuple[SDFG, list[SDFG]]:
+    """The SDFG of `run`, and the packers."""
+    ahead = constants(sdfg) - {container.name for container in sdfg.inputs}
+    body = [node for node in sdfg.body if not ahead.intersection(node.writes)]
+    packed = dict.fromkeys(name for node in body for name in node.reads if name in ahead)
+    containers = {
+        name: replace(container, role=Role.PARAMETER) if name in packed else container
+        for name, container in sdfg.containers.items()
+    }
+    usage = Usage(sdfg)
+    run = replace(sdfg, containers=containers).with_body(body)
+    return run, [_packer(usage, name) for name in packed]
+
+
+def _packer(usage: Usage, output: str) -> SDFG:
+    names, positions = [output], set()
+    for name in names:
+        for position in sorted(usage.writers[name]):
+            positions.add(position)
+            names += [read for read in usage.nodes[position].reads if read not in names]
+    containers = {name: usage.sdfg.containers[name] for name in names}
+    containers[output] = replace(containers[output], role=Role.OUTPUT)
+    return SDFG("pack", (), containers, tuple(usage.nodes[at] for at in sorted(positions)))
+
+
+def recipe(packer: SDFG) -> str:
+    """The packer's listing, with names that do not depend on the graph that it came from."""
+    names = {name: f"c{n}" for n, name in enumerate(packer.containers)}
+    containers = {
+        names[name]: replace(c, name=names[name]) for name, c in packer.containers.items()
+    }
+    return repr(SDFG("pack", (), containers, tuple(renamed(node, names) for node in packer.body)))

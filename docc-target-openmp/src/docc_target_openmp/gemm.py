@@ -1,0 +1,192 @@
+"""The tiled matrix product, which also does direct convolution: a window is a row of `a`.
+
+for each strip of tiles that this thread has:
+  for each chunk of the depth:                  its weights stay in cache for the whole strip,
+    for each tile:                              while those of the next chunk are prefetched
+      multiply
+      after the last chunk: the epilogue
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from docc.codegen.loops import Pointer, address_of
+from docc.sdfg.graph import Graph
+from docc.sdfg.nodes import Field, Shape
+from docc.sdfg.reindex import recombined
+from docc.sdfg.scalar import Expr, equal, fresh_axes, op, reduce, widen
+from docc.sdfg.symbolic import Size, ceil_div, hint, larger, smaller, unflatten, volume
+from docc_target_openmp.microkernel import Product, Rows, Tile, multiply
+from docc_target_openmp.packing import steps
+from docc_target_openmp.partition import balanced_block, strips
+from docc_target_openmp.writer import CpuOperation, Store, Writer
+
+_DEEPEST_CHUNK = 256
+"""Adding a chunk's sums to the earlier ones then costs 1% of computing them."""
+_TALLEST_BLOCK = 256
+"""In rows. Weights that come from memory are then used long enough to hide their fetching."""
+
+
+@dataclass(frozen=True)
+class TiledMatmul(CpuOperation):
+    """a [*batch, *rows, *depth] times b [*batch, panel, *depth, lane] gives [*batch, *rows, columns].
+
+    `a` is plain memory, contiguous along its last axis, and `b` is dense after its batch.
+    """
+
+    batch_rank: int
+    row_rank: int
+    columns: Size
+    tile: Tile
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        a, b = operands
+        leading, width = self.batch_rank + self.row_rank, self.tile.width
+
+        def element(*at: Size) -> Expr:
+            depth = fresh_axes(a.shape[leading:])
+            weight = b.at(*at[: self.batch_rank], at[-1] // width, *depth, at[-1] % width)
+            return reduce("add", depth, a.at(*at[:-1], *depth) * widen(weight))
+
+        return Field.of((*a.shape[:leading], self.columns), element)
+
+    def write(self, writer: Writer, operands: Sequence[Field], store: Store) -> None:
+        (a, b), body, tile = operands, writer.body, self.tile
+        leading = self.batch_rank + self.row_rank
+        batch_shape, row_shape = a.shape[: self.batch_rank], a.shape[self.batch_rank : leading]
+        depth = _Depth.of(a.shape[leading:], steps(a)[leading:])
+        rows, panels = Rows(volume(row_shape), tile.rows), b.shape[self.batch_rank]
+        block = balanced_block(rows.tiles, self._block_rows(writer, a, depth.total) // tile.rows)
+        is_chunked = depth.chunks != 1
+        sums = writer.scratch(
+            a.dtype, (block if is_chunked else 1) * tile.rows * tile.width, "sums"
+        )
+        cycles = volume(a.shape) * panels * tile.vectors
+
+        with strips(writer, volume(batch_shape), rows.tiles, block, panels, cycles) as strip:
+            batch = writer.indices(strip.batch, batch_shape)
+            weights = address_of(b.at(*batch, strip.panel, *[0] * (len(a.shape) - leading + 1)))
+            count = body.size(strip.last - strip.first - 1, block, "extra") + 1
+            # Each tile prefetches its part of the next chunk, at most a cache line per step.
+            line = tile.width * tile.dtype.bytes
+            pace = body.size(smaller(ceil_div(line, count), 64), 65, "pace")
+
+            with body.loop(depth.chunks, "rolled", "chunk") as chunk:
+                start, length = depth.bounds(writer, chunk)
+                taken = length * depth.segments
+                corner = unflatten(start, a.shape[leading:])
+                with body.loop(
+                    rows.tiles, "rolled", "tile", start=strip.first, stop=strip.last
+                ) as t:
+                    first, height = rows.bounds(body, t)
+                    c = sums.moved((t - strip.base) * tile.rows * tile.width if is_chunked else 0)
+
+                    def place(row: Size) -> tuple[Size, ...]:
+                        return unflatten(body.size(first + row, rows.total, "row"), row_shape)
+
+                    fetched = (t - strip.first) * taken * pace // tile.dtype.bytes
+                    product = Product(
+                        a=Pointer(address_of(a.value).buffer, 0, a.dtype),
+                        offset=lambda row: (
+                            address_of(recombined(a.at(*batch, *place(row), *corner))).offset
+                        ),
+                        b=weights.moved(start * tile.width),
+                        c=c,
+                        c_stride=tile.width,
+                        depth=length,
+                        segments=depth.segments,
+                        gap=depth.gap,
+                        accumulate=op("lt", 0, chunk),
+                        ahead=weights.moved((start + taken) * tile.width + fetched),
+                        pace=pace,
+                    )
+                    multiply(body, tile, rows, height, product)
+                    with (
+                        body.when(equal(chunk, depth.chunks - 1)),
+                        body.loop(tile.rows, "rolled", "r", stop=height) as r,
+                    ):
+                        at = (*batch, *place(r))
+                        store_line(
+                            writer,
+                            store,
+                            at,
+                            self.columns,
+                            strip.panel,
+                            tile.width,
+                            c.moved(r * tile.width),
+                        )
+
+    def _block_rows(self, writer: Writer, a: Field, depth: Size) -> int:
+        """With small weights, a block of `a` is the thing to keep in cache across the panels."""
+        budget, row = writer.cpu.cache_bytes // 4, hint(depth) * a.dtype.bytes
+        if row * hint(self.columns) > 2 * budget:
+            return _TALLEST_BLOCK
+        return max(min(budget // row, _TALLEST_BLOCK), 4 * self.tile.rows)
+
+
+def store_line(
+    writer: Writer,
+    store: Store,
+    at: Sequence[Size],
+    columns: Size,
+    panel: Size,
+    width: int,
+    line: Pointer,
+) -> None:
+    """Hand on one row of a panel, up to the last of the result's columns."""
+    valid = width if columns % width == 0 else smaller(width, columns - panel * width)
+    with writer.body.loop(width, "simd", "lane", stop=valid) as lane:
+        store((*at, panel * width + lane), line.at(lane))
+
+
+@dataclass(frozen=True)
+class _Depth:
+    """The depth as `runs` contiguous stretches of `run` elements each.
+
+    A chunk is a piece of a long run, or `segments` short runs that lie `gap` apart.
+    """
+
+    runs: Size
+    run: Size
+    segments: Size
+    gap: Size
+
+    @staticmethod
+    def of(shape: Shape, strides: Sequence[Size | None]) -> _Depth:
+        axes = [(n, step) for n, step in zip(shape, strides, strict=True) if n != 1]
+        run: Size = 1
+        while axes and axes[-1][1] == run:
+            run = run * axes.pop()[0]
+        runs = volume(extent for extent, _ in axes)
+        if axes and isinstance(run, int) and run < _DEEPEST_CHUNK // 2:
+            segments, gap = axes[-1]
+            if gap is not None:
+                return _Depth(runs, run, segments, gap)
+        return _Depth(runs, run, 1, 0)
+
+    @property
+    def total(self) -> Size:
+        return self.runs * self.run
+
+    @property
+    def pieces(self) -> Size:
+        # A run of no elements still needs one call, which writes the zeros.
+        return larger(ceil_div(self.run, _DEEPEST_CHUNK), 1)
+
+    @property
+    def chunks(self) -> Size:
+        return self.runs // self.segments * self.pieces
+
+    def bounds(self, writer: Writer, chunk: Size) -> tuple[Size, Size]:
+        """Where in the depth a chunk starts, and the length of each of its segments."""
+        group, piece = writer.indices(chunk, [self.runs // self.segments, self.pieces])
+        longest = ceil_div(self.run, self.pieces)
+        length = (
+            longest
+            if self.run == longest * self.pieces
+            else smaller(longest, self.run - piece * longest)
+        )
+        start = group * self.segments * self.run + piece * longest
+        return writer.body.size(start, self.total + 1, "depth"), length

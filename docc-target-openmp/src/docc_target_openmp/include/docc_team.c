@@ -1,0 +1,86 @@
+/* Calls libgomp directly. `#pragma omp` would make Clang load LLVM's own runtime, whose threads
+   then fight with PyTorch's for the cores. */
+#include <sched.h>
+#include <time.h>
+
+#include "docc_team.h"
+
+void GOMP_parallel(void (*work)(void *), void *data, unsigned threads, unsigned flags);
+int omp_get_thread_num(void);
+int omp_get_num_threads(void);
+
+struct docc_shared {
+  const docc_call *call;
+  docc_region *region;
+  int64_t scratch, stride;
+  int32_t fault;
+  /* On cache lines of their own, so that waiting threads do not slow those that arrive. */
+  _Alignas(64) int64_t arrived;
+  _Alignas(64) int64_t round;
+};
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+/* libgomp's barrier makes a system call each time. Most waits are shorter than one. After a few
+   microseconds the core is offered to others, who may be the very threads being waited for. */
+static void barrier(const docc_team *team) {
+  struct docc_shared *shared = team->shared;
+  int64_t round = __atomic_load_n(&shared->round, __ATOMIC_RELAXED);
+  if (__atomic_add_fetch(&shared->arrived, 1, __ATOMIC_ACQ_REL) == team->threads) {
+    __atomic_store_n(&shared->arrived, 0, __ATOMIC_RELAXED);
+    __atomic_store_n(&shared->round, round + 1, __ATOMIC_RELEASE);
+  }
+  for (int64_t spins = 0; __atomic_load_n(&shared->round, __ATOMIC_ACQUIRE) == round; spins++) {
+    if (spins > 1000) sched_yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+void docc_finish(docc_team *team, bool wait, int64_t timer) {
+  double *seconds = team->shared->call->seconds;
+  if ((wait || seconds) && team->threads > 1) barrier(team);
+  if (seconds && timer >= 0 && docc_leads(team)) {
+    double started = team->clock;
+    team->clock = now();
+    seconds[timer] += team->clock - started;
+  }
+}
+
+void docc_report(const docc_team *team, int32_t fault) {
+  int32_t status = fault & 1 ? DOCC_OUT_OF_RANGE : DOCC_DIVISION_BY_ZERO, none = 0;
+  /* The first fault stands: later ones may only follow from it. */
+  if (fault)
+    __atomic_compare_exchange_n(&team->shared->fault, &none, status, false, __ATOMIC_RELAXED,
+                                __ATOMIC_RELAXED);
+}
+
+static void take_part(struct docc_shared *shared, int64_t thread, int64_t threads) {
+  const docc_call *call = shared->call;
+  char *scratch = call->workspace + shared->scratch + thread * shared->stride;
+  docc_team team = {thread, threads, scratch, shared, call->seconds ? now() : 0};
+  shared->region(call, &team);
+}
+
+#if DOCC_THREADED
+/* The team may be smaller than was asked for, as it is inside another parallel region. */
+static void join(void *shared) { take_part(shared, omp_get_thread_num(), omp_get_num_threads()); }
+#endif
+
+int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel, int64_t scratch,
+                      int64_t stride) {
+  struct docc_shared shared = {call, region, scratch, stride};
+#if DOCC_THREADED
+  if (parallel && call->threads > 1) {
+    GOMP_parallel(join, &shared, call->threads, 0);
+    return shared.fault;
+  }
+#endif
+  take_part(&shared, 0, 1);
+  return shared.fault;
+}

@@ -1,0 +1,34 @@
+/* The threads that run a batch of kernels together. Each runs every kernel, on its own share. */
+#ifndef DOCC_TEAM_H
+#define DOCC_TEAM_H
+
+#include "docc_kernel.h"
+
+/* One thread's view of the team. */
+typedef struct docc_team {
+  int64_t thread, threads;
+  char *scratch;
+  struct docc_shared *shared;
+  double clock;
+} docc_team;
+
+typedef void docc_region(const docc_call *call, docc_team *team);
+
+/* Runs `region` on the team, or if not `parallel` on this thread alone, and gives its status.
+   Each thread gets `stride` bytes of the workspace, from `scratch` on. */
+int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel, int64_t scratch,
+                      int64_t stride);
+
+/* Ends a kernel: waits for the whole team if asked, and adds the time to `timer` unless negative. */
+void docc_finish(docc_team *team, bool wait, int64_t timer);
+
+/* Takes the `fault` variable of a kernel. */
+void docc_report(const docc_team *team, int32_t fault);
+
+/* This thread's part of `count` items is from its first to before its last. */
+#define docc_first(team, count) ((count) * (team)->thread / (team)->threads)
+#define docc_last(team, count) ((count) * ((team)->thread + 1) / (team)->threads)
+#define docc_leads(team) ((team)->thread == 0)
+#define docc_scratch(team, offset) ((team)->scratch + (offset))
+
+#endif

@@ -1,0 +1,138 @@
+"""Three ways to vectorise a reduction.
+
+unrolled    a small window is written out, and the map's inner axis is vectorised
+along       the reduced axis is contiguous: each lane keeps a partial result
+across      it is not: each lane reduces for its own element of the map
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from docc.codegen.body import Body
+from docc.sdfg.dtypes import DType, float32, float64
+from docc.sdfg.nodes import Map
+from docc.sdfg.reindex import merged, reordered, stride
+from docc.sdfg.scalar import TRUE, Expr, Memlet, Op, Reduce, cast, const, memlets, op, stages
+from docc.sdfg.symbolic import Axis, Size, hint, span, volume
+from docc.sdfg.terms import Term, Visit, replace_terms, rewrite, substitute, walk
+from docc_target_openmp.cpu import Cpu
+
+_LARGEST_WINDOW = 27
+_LONGEST_FLOAT32_SUM = 512
+"""Terms per accumulator. A longer sum is kept in float64, or its error would grow with it."""
+
+
+def is_contiguous(stage: Reduce) -> bool:
+    """Whether some axis of the stage is long enough for a vector, and steps through memory."""
+    return any(hint(axis.extent) >= 16 and _step(stage, axis) <= 1 for axis in stage.axes)
+
+
+def unroll_windows(value: Expr, inner: Axis) -> Expr:
+    def rule(term: Term, visit: Visit) -> Expr | None:
+        if not isinstance(term, Reduce) or inner not in term.free or is_contiguous(term):
+            return None
+        extents = [axis.extent for axis in term.axes]
+        body = visit(term.body)
+        size = volume(extents) * sum(isinstance(part, Op | Memlet) for part in walk(body))
+        if span(volume(extents))[1] > _LARGEST_WINDOW or not isinstance(size, int) or size > 600:
+            return None
+        places = itertools.product(*(range(hint(extent)) for extent in extents))
+        first, *others = (substitute(body, dict(zip(term.axes, at, strict=True))) for at in places)
+        # A sum starts from +0.0, which a first term of -0.0 does not change.
+        total: Expr = _combined(term.name, term.identity, first) if term.name == "add" else first
+        for other in others:
+            total = _combined(term.name, total, other)
+        return total
+
+    return rewrite(value, rule)
+
+
+def reduce_along(cpu: Cpu, body: Body, stage: Reduce) -> Expr:
+    nest = _nest(stage)
+    *outer, inner = nest.axes
+    lanes = cpu.lanes(stage.dtype if stage.dtype.bytes >= 4 else float32)
+    # Two vectors of partial results hide the latency of an addition.
+    lanes = (
+        1 if hint(inner.extent) < lanes else lanes if hint(inner.extent) < 4 * lanes else 2 * lanes
+    )
+    dtype = _accumulator(stage, lanes)
+    partial = body.array(dtype, lanes, "partial")
+    with body.loop(lanes, "simd", "lane") as lane:
+        body.store(partial.at(lane), const(stage.identity.value, dtype))
+
+    def accumulate(at: Sequence[Size], start: Size, count: Size) -> None:
+        nested = any(inner in part.free for part in stages(nest.value))
+        with body.loop(lanes, "serial" if nested else "simd", "lane", stop=count) as lane:
+            term = cast(nest.over((), [*at, start + lane]).value, dtype)
+            body.store(partial.at(lane), _combined(stage.name, partial.at(lane), term))
+
+    with body.loops(axis.extent for axis in outer) as at:
+        if (blocks := inner.extent // lanes) != 0:
+            with body.loop(blocks, "rolled", "block") as block:
+                accumulate(at, block * lanes, lanes)
+        if (left := inner.extent % lanes) != 0:
+            accumulate(at, blocks * lanes, left)
+    results: list[Expr] = [partial.at(lane) for lane in range(lanes)]
+    while (half := len(results) // 2) > 0:
+        results = [
+            op(stage.name, a, b) for a, b in zip(results[:half], results[half:], strict=True)
+        ]
+    return cast(results[0], stage.dtype)
+
+
+def reduce_across(body: Body, value: Expr, lane: Axis, count: Size, later: set[Axis]) -> Expr:
+    """Compute into arrays the stages that differ by lane, but not by a `later` axis.
+
+    Gives `value` with those stages read from the arrays.
+    """
+    while True:
+        bound = later.union(*(stage.axes for stage in stages(value)))
+        ready = [
+            s for s in stages(value) if lane in s.free and s.free.isdisjoint(bound - set(s.axes))
+        ]
+        if not ready:
+            return value
+        value = replace_terms(value, {ready[0]: _across(body, ready[0], lane, count)})
+
+
+def _across(body: Body, stage: Reduce, lane: Axis, count: Size) -> Expr:
+    dtype, nest = _accumulator(stage, 1), _nest(stage)
+    totals = body.array(dtype, hint(lane.extent), "totals")
+    with body.loop(lane.extent, "simd", "lane") as position:
+        body.store(totals.at(position), const(stage.identity.value, dtype))
+    with body.loops(nest.shape) as at:
+        term = reduce_across(body, nest.over((), at).value, lane, count, set())
+        with body.loop(lane.extent, "simd", "lane", stop=count) as position:
+            term = cast(substitute(term, {lane: position}), dtype)
+            body.store(totals.at(position), _combined(stage.name, totals.at(position), term))
+    return cast(totals.at(lane), stage.dtype)
+
+
+def _nest(stage: Reduce) -> Map:
+    """The stage's loops as a map without a target, in the order of memory and merged if possible."""
+    nest = Map(stage.axes, Memlet("", (), stage.dtype, TRUE), stage.body)
+    nest = reordered(nest, sorted(stage.axes, key=lambda axis: -_step(stage, axis)))
+    for d in reversed(range(len(nest.axes) - 1)):
+        if not stages(nest.value):
+            nest = merged(nest, d) or nest
+    return nest
+
+
+def _step(stage: Reduce, axis: Axis) -> int:
+    """The longest jump in memory that a step of `axis` causes."""
+    offsets = (access.indices[0] for access in memlets(stage.body) if axis in access.free)
+    return max((stride(offset, axis) for offset in offsets), default=0)
+
+
+def _accumulator(stage: Reduce, lanes: int) -> DType:
+    terms = span(volume(axis.extent for axis in stage.axes))[1] / lanes
+    is_long = stage.name == "add" and stage.dtype is float32 and terms > _LONGEST_FLOAT32_SUM
+    return float64 if is_long else stage.dtype
+
+
+def _combined(name: str, total: Expr, term: Expr) -> Expr:
+    if name == "add" and term.dtype.is_float and isinstance(term, Op) and term.name == "mul":
+        return op("fma", *term.operands, total)
+    return op(name, total, term)

@@ -1,0 +1,68 @@
+"""What every CPU kernel is written with: a function body, a share of the work, and scratch."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from docc.codegen.body import Body
+from docc.codegen.loops import Handle, Pointer, intrinsic
+from docc.passes.implement import Planned
+from docc.runtime.memory import ALIGNMENT
+from docc.sdfg.dtypes import DType, int64
+from docc.sdfg.nodes import Field
+from docc.sdfg.scalar import Expr
+from docc.sdfg.symbolic import Size, round_up, unflatten, volume
+from docc_target_openmp.cpu import Cpu
+
+TEAM = Handle("team", "docc_team *")
+
+Store = Callable[[Sequence[Size], Expr], None]
+"""Takes the indices and the value of one element of a result, and writes its epilogue."""
+
+_WORTH_SHARING = 2000
+"""In cycles. Less work is done by one thread sooner than several could meet at a barrier."""
+
+
+class Writer:
+    def __init__(self, body: Body, cpu: Cpu) -> None:
+        self.body, self.cpu = body, cpu
+        self.scratch_bytes: Size = 0
+        self.parallel = False
+
+    def scratch(self, dtype: DType, count: Size, name: str) -> Pointer:
+        """Memory of this thread's own, for what is too large or too variable for the stack."""
+        address = intrinsic("docc_scratch", TEAM, self.scratch_bytes)
+        self.scratch_bytes = self.scratch_bytes + round_up(count * dtype.bytes, ALIGNMENT)
+        return self.body.pointer(address, dtype, name)
+
+    def share(self, count: Size, cycles: Size) -> tuple[Size, Size]:
+        """The range of `count` items that falls to this thread. All take about `cycles`."""
+        if count == 1 or (isinstance(cycles, int) and cycles < _WORTH_SHARING):
+            return 0, count
+        self.parallel = True
+        first, last = (
+            self.body.size(intrinsic(f"docc_{end}", TEAM, count, dtype=int64), count + 1, end)
+            for end in ("first", "last")
+        )
+        return first, last
+
+    @contextmanager
+    def shared_loops(self, shape: Sequence[Size], cycles: Size) -> Iterator[tuple[Size, ...]]:
+        """This thread's part of a nest of loops."""
+        first, last = self.share(volume(shape), cycles)
+        with self.body.loop(volume(shape), "rolled", "item", start=first, stop=last) as item:
+            yield self.indices(item, shape)
+
+    def indices(self, position: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
+        parts = zip(unflatten(position, shape), shape, strict=True)
+        return tuple(self.body.size(index, extent, "i") for index, extent in parts)
+
+
+class CpuOperation(Planned):
+    """A planned operation that writes its own kernel."""
+
+    @abstractmethod
+    def write(self, writer: Writer, operands: Sequence[Field], store: Store) -> None:
+        """Compute each element of the result once, and hand it to `store`."""
