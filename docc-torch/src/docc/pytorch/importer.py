@@ -91,7 +91,9 @@ def _declare(scope: Scope, value: Any, slot: Slot, role: Role) -> Any:
     container = scope.graph.declare(
         result.dtype, result.shape, role if static else Role.INPUT, strides
     )
-    return scope.tensor(container.field, value)
+    tensor = scope.tensor(container.field, value)
+    # PyTorch puts off a negation by setting a bit on the tensor, and leaves the memory as it is.
+    return scope.tensor((-tensor).field, value) if value.is_neg() else tensor
 
 
 def _result(scope: Scope, output: Any, fresh: torch.Tensor | None) -> Slot:

@@ -41,12 +41,17 @@ def run_interpreted(imported: Imported, args: Sequence[Any]) -> list[Any]:
         call = host.fallbacks[index]
         received = [tensor(c, x) for (_, c), x in zip(call.handover.received, arrays, strict=True)]
         results = zip(call.returned, call.run(slots, received), strict=True)
-        return [_array(container, x) for (_, container), x in results]
+        return [_array(container, x.resolve_neg()) for (_, container), x in results]
 
     inputs = zip(imported.sdfg.inputs, host.inputs, strict=True)
-    arrays = [_array(container, slots[slot.index]) for container, slot in inputs]
+    arrays = [_array(container, _memory(slots[slot.index])) for container, slot in inputs]
     outputs = interpret(imported.sdfg, arrays, sizes, externs)
     return host.finish(slots, list(map(tensor, imported.sdfg.outputs, outputs)))
+
+
+def _memory(tensor: torch.Tensor) -> torch.Tensor:
+    """What native code would read at the tensor's address."""
+    return tensor._neg_view() if tensor.is_neg() else tensor
 
 
 def _array(container: Container, tensor: torch.Tensor) -> Array:

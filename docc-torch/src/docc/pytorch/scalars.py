@@ -1,4 +1,4 @@
-"""Python's arithmetic on run-time floats and bools, as scalar expressions.
+"""Python's arithmetic on run-time numbers that are not sizes, as scalar expressions.
 
 It follows the graph's nodes. PyTorch's own account of a float is a SymPy formula, which has been
 reassociated and so rounds differently.
@@ -16,7 +16,7 @@ import torch
 
 from docc import ops
 from docc.errors import UnsupportedError
-from docc.sdfg.dtypes import boolean, float64, int64
+from docc.sdfg.dtypes import DType, boolean, float64, int64
 from docc.sdfg.scalar import Expr, as_expr, cast, op, select
 
 _ON_FLOATS: dict[object, Callable[..., Expr]] = {
@@ -48,25 +48,37 @@ _ON_BOOLS: dict[object, Callable[..., Expr]] = {
     operator.not_: operator.invert,
     torch.sym_not: operator.invert,
 }
+_ON_INTEGERS: dict[object, Callable[..., Expr]] = {
+    **{f: _ON_FLOATS[f] for f in (operator.add, operator.sub, operator.mul, operator.neg)},
+    **{f: _ON_FLOATS[f] for f in (operator.pos, operator.abs, torch.sym_max, torch.sym_min)},
+    operator.floordiv: partial(op, "floor_div"),
+    operator.mod: partial(op, "floor_mod"),
+}
+_ITEM = torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default
 
 
-def scalar(function: object, args: Sequence[Any], gives_bool: bool) -> Expr:
-    """The float64 or the bool that `function` gives for numbers, sizes and expressions."""
-    if isinstance(args[0], ops.Tensor):
-        if function not in (
-            torch.ops.aten._local_scalar_dense.default,
-            torch.ops.aten.item.default,
-        ):
-            raise UnsupportedError("no lowering")
-        element = args[0].field.at(*[0] * len(args[0].shape))
-        return cast(element, boolean if gives_bool else float64)
-    if function in _ON_BOOLS:
-        meaning, dtype = _ON_BOOLS[function], boolean
-    elif function in _COMPARISONS:
-        floats = any(isinstance(x, float | Expr) for x in args)
-        meaning, dtype = _COMPARISONS[function], float64 if floats else int64
-    elif function in _ON_FLOATS and not gives_bool:
-        meaning, dtype = _ON_FLOATS[function], float64
-    else:
-        raise UnsupportedError("no lowering")
-    return meaning(*(cast(as_expr(x, dtype), dtype) for x in args))
+def dtype_of(number: object) -> DType:
+    """The type that holds a Python number, or its symbolic stand-in."""
+    if isinstance(number, bool | torch.SymBool):
+        return boolean
+    return float64 if isinstance(number, float | torch.SymFloat) else int64
+
+
+def element(value: Any, dtype: DType) -> Expr:
+    """A number, a size, an expression or a tensor of one element, as an expression of `dtype`."""
+    if isinstance(value, ops.Tensor):
+        value = value.at(*[0] * value.rank)
+    return cast(as_expr(value, dtype), dtype)
+
+
+def scalar(function: object, args: Sequence[Any], dtype: DType) -> Expr:
+    """What a Python function gives for numbers, sizes and expressions."""
+    if function in _ITEM:
+        return element(args[0], dtype)
+    table = {boolean: _ON_BOOLS, float64: _ON_FLOATS, int64: _ON_INTEGERS}[dtype]
+    if function in _COMPARISONS:
+        types = [x.dtype if isinstance(x, Expr) else dtype_of(x) for x in args]
+        table, dtype = _COMPARISONS, float64 if float64 in types else int64
+    if function not in table:
+        raise UnsupportedError("docc has no lowering for it")
+    return table[function](*(element(x, dtype) for x in args))

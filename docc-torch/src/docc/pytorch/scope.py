@@ -12,6 +12,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,10 +26,11 @@ from docc.pytorch import control_flow
 from docc.pytorch.host import Fallback, Handover, Host, Slot, Step
 from docc.pytorch.layouts import writable_strides
 from docc.pytorch.lowerings import DTYPES, Result, lower
-from docc.pytorch.scalars import scalar
+from docc.pytorch.scalars import dtype_of, scalar
 from docc.pytorch.sizes import Sizes
 from docc.sdfg import SDFG, Container, Extern, Field, Graph, Role, Shape
-from docc.sdfg.scalar import TRUE, const
+from docc.sdfg.dtypes import int64
+from docc.sdfg.scalar import TRUE, Expr, const
 from docc.sdfg.symbolic import Sym, evaluate
 
 OPAQUE: Any = object()
@@ -117,13 +119,15 @@ class Scope:
 
     # From fake values to native ones
 
-    def result(self, value: torch.Tensor) -> Result:
+    def result(self, value: object) -> Result:
+        if not isinstance(value, torch.Tensor):
+            raise UnsupportedError("a result is no tensor")
         if value.dtype not in DTYPES:
             raise UnsupportedError(f"docc has no {value.dtype}")
         if value.layout is not torch.strided:
             raise UnsupportedError(f"docc has no {value.layout}")
-        if value.is_neg() or value._is_zerotensor():
-            raise UnsupportedError("a tensor's memory does not hold its values")
+        if value._is_zerotensor():
+            raise UnsupportedError("an operand has no memory")
         return Result(DTYPES[value.dtype], self.sizes.shape(value.shape))
 
     def tensor(self, field: Field, value: torch.Tensor) -> ops.Tensor:
@@ -188,7 +192,7 @@ class Scope:
                 self._fall_back(node, str(error))
 
     def _lower(self, node: fx.Node) -> Any:
-        value = fake(node)
+        value: Any = () if fake(node) is None else fake(node)
         if node.target in _CHECKED_WHILE_TRACING:
             return None
         if isinstance(value, _SCALARS):
@@ -198,33 +202,32 @@ class Scope:
             args[0] is True or args[0] is TRUE
         ):
             return None
+        if node.target in control_flow.LOWERINGS:
+            return control_flow.LOWERINGS[node.target](self, value, *args, **kwargs)
+        if not isinstance(node.target, OpOverload):
+            raise UnsupportedError("docc has no lowering for it")
+        integers = (isinstance(x, Expr) and x.dtype is int64 for x in tree_leaves((args, kwargs)))
+        if any(integers) and not _takes_no_size(node.target):
+            raise UnsupportedError("a size or a position depends on data")
         several = isinstance(value, list | tuple)
         fakes = list(value) if several else [value]
-        if not all(x is None or isinstance(x, torch.Tensor) for x in fakes):
-            raise UnsupportedError("a result is no tensor")
-        results = [None if x is None else self.result(x) for x in fakes]
-        if node.target in control_flow.LOWERINGS:
-            lowered = control_flow.LOWERINGS[node.target](self, results, *args, **kwargs)
-        elif isinstance(node.target, OpOverload):
-            wanted = results if several else results[0]
-            lowered = lower(self.graph, node.target, args, kwargs, wanted)
-        else:
-            raise UnsupportedError("no lowering")
+        results: Any = [None if x is None else self.result(x) for x in fakes]
+        lowered: Any = lower(
+            self.graph, node.target, args, kwargs, results if several else results[0]
+        )
         tensors = [
-            None if x is None or tensor is None else self.tensor(tensor.field, x)
+            None if tensor is None else self.tensor(tensor.field, x)
             for tensor, x in zip(lowered if several else [lowered], fakes, strict=True)
         ]
         return tensors if several else tensors[0]
 
     def _scalar(self, node: fx.Node, value: object) -> Any:
         if not _only_describes(node):
-            raise UnsupportedError("no lowering")
+            raise UnsupportedError("docc has no lowering for it")
         try:
             return self.number(value)
         except UnsupportedError:
-            if isinstance(value, torch.SymInt):
-                raise
-        return scalar(node.target, self.native(node.args), isinstance(value, torch.SymBool))
+            return scalar(node.target, self.native(node.args), dtype_of(value))
 
     def _fall_back(self, node: fx.Node, reason: str) -> None:
         handover, value = Handover(), fake(node)
@@ -245,9 +248,7 @@ class Scope:
         reads = tuple(container.name for _, container in handover.received)
         self.graph.add(Extern(reads, (), name, index))
 
-    def _container_for(self, value: object) -> Container | None:
-        if not isinstance(value, torch.Tensor):
-            return None
+    def _container_for(self, value: Any) -> Container | None:
         try:
             result, strides = self.result(value), self.sizes.shape(value.stride())
             self.sizes.size(value.storage_offset())
@@ -267,6 +268,10 @@ class Scope:
                 handover.steps.append(Step(self.slots[node], evaluate, (value, self.host.sizes)))
             elif value is None or isinstance(value, int | float):
                 self.slots[node] = self.host.slot(value)
+            elif isinstance(value, Expr):
+                held = self.send(ops.Tensor(self.graph, Field((), value)), (), handover, role)
+                self.slots[node] = self.host.slot()
+                handover.steps.append(Step(self.slots[node], torch.Tensor.item, (held,)))
             elif isinstance(value, ops.Tensor) and not (
                 _is_view(node) or self.comes_from_pytorch(node)
             ):
@@ -287,7 +292,8 @@ class Scope:
 
     def _replay(self, node: fx.Node, handover: Handover, role: Role) -> None:
         assert callable(node.target)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self.fetch(x, handover, role))
+        fetch: Any = partial(self.fetch, handover=handover, role=role)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), fetch)
         self.slots[node] = self.host.slot()
         handover.steps.append(Step(self.slots[node], node.target, args, kwargs))
 
@@ -299,6 +305,10 @@ def _producer(node: fx.Node) -> fx.Node:
 def _is_view(node: fx.Node) -> bool:
     target = _producer(node).target
     return isinstance(target, OpOverload) and target.is_view
+
+
+def _takes_no_size(op: OpOverload) -> bool:
+    return torch.Tag.pointwise in op.tags or op is torch.ops.aten.scalar_tensor.default
 
 
 def _only_describes(node: fx.Node) -> bool:

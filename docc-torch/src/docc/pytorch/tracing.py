@@ -7,22 +7,28 @@ writes mutated inputs back, and rebuilds the outputs that are views of inputs.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
+from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd import descriptors
 from torch.utils._pytree import tree_leaves
 
 from docc.errors import UnsupportedError
 from docc.pytorch.importer import Imported, import_graph
 from docc.pytorch.layouts import unshared
-from docc.pytorch.lowerings import decompositions
+from docc.pytorch.lowerings import decompositions, whole_resampling
+from docc.pytorch.overlap import guard_overlap
 from docc.pytorch.scope import fake
 
 Boxed = Callable[[list[Any]], list[Any]]
+
+_MERGED = descriptors.ViewBaseAOTInput, descriptors.SyntheticBaseAOTInput
+"""Inputs that overlap, one of them mutated, reach the ATen graph as the one tensor behind them."""
 
 
 def trace(
@@ -32,18 +38,29 @@ def trace(
 ) -> Callable[..., Any]:
     """`build` gets the imported graph and the devices of its tensors, and gives what runs it."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    outputs = [_example(x) for x in module.graph.output_node().args[0]]
+    outputs = [_example(x) for x in tree_leaves(module.graph.output_node().args[0])]
     if torch.is_grad_enabled() and any(_is_computed_with_gradient(x) for x in outputs):
         # Tracing the backward pass only to refuse it would take seconds.
         _refuse_gradients()
-    weights = {i for i, x in enumerate(placeholders) if _is_weight(x)}
     fresh = unshared(outputs, map(_example, placeholders))
+    settings = ExitStack()
 
     def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+        arguments = [node.meta["desc"] for node in aten.graph.find_nodes(op="placeholder")]
         results = aten.graph.output_node().meta["desc"]
+        mutated = {
+            _dynamo_position(result.mutated_input)
+            for result in results
+            if isinstance(result, descriptors.InputMutationAOTOutput)
+        }
+        guard_overlap(module, inputs, mutated)
+        if any(isinstance(argument, _MERGED) for argument in arguments):
+            # It would replay an output's views on the base of the input that they were taken of.
+            settings.enter_context(aot_config.patch(view_replay_for_aliased_outputs=False))
+        weights = {i for i, x in enumerate(placeholders) if _is_weight(x)} - mutated
         imported = import_graph(
             aten,
-            parameters=_parameters(aten, weights),
+            parameters={i for i, x in enumerate(arguments) if _dynamo_position(x) in weights},
             # Decompositions keep values, but not always strides.
             fresh={
                 position: fresh[result.idx]
@@ -61,7 +78,8 @@ def trace(
         inference_compiler=compile_aten,
         decompositions=decompositions(),
     )
-    return compile_dynamo(module, inputs)
+    with settings, whole_resampling():
+        return compile_dynamo(module, inputs)
 
 
 def _example(node: object) -> Any:
@@ -91,20 +109,10 @@ def _is_weight(placeholder: fx.Node) -> bool:
     )
 
 
-def _parameters(aten: fx.GraphModule, weights: set[int]) -> set[int]:
-    """The positions, in the ATen graph, of the weights that it leaves unchanged."""
-    mutated = {
-        result.mutated_input
-        for result in aten.graph.output_node().meta["desc"]
-        if isinstance(result, descriptors.InputMutationAOTOutput)
-    }
-
-    def is_weight(argument: object) -> bool:
-        if isinstance(argument, descriptors.SubclassGetAttrAOTInput):
-            return argument.base not in mutated and is_weight(argument.base)
-        if isinstance(argument, descriptors.PlainAOTInput):
-            return argument.idx in weights
-        return isinstance(argument, descriptors.ParamAOTInput | descriptors.BufferAOTInput)
-
-    arguments = [node.meta["desc"] for node in aten.graph.find_nodes(op="placeholder")]
-    return {i for i, x in enumerate(arguments) if x not in mutated and is_weight(x)}
+def _dynamo_position(argument: descriptors.AOTInput) -> int | None:
+    """Which input of Dynamo's graph an input of the ATen graph stands for."""
+    if isinstance(argument, _MERGED):
+        return _dynamo_position(argument.base_of)
+    if isinstance(argument, descriptors.SubclassGetAttrAOTInput):
+        return _dynamo_position(argument.base)
+    return argument.idx if isinstance(argument, descriptors.PlainAOTInput) else None

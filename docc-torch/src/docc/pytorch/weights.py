@@ -15,7 +15,7 @@ import ctypes
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +23,7 @@ import torch
 from docc.runtime.memory import Buffer
 from docc.runtime.program import Program
 from docc.sdfg import SDFG
+from docc.sdfg.symbolic import evaluate
 
 _HASH_BYTES = 8
 _version = operator.attrgetter("_version")
@@ -74,7 +75,7 @@ class PackedWeights:
         self._program, self._outputs = program, len(sdfg.outputs)
         self._sources = sorted({i for packed in program.signature.packed for i in packed.sources})
         inputs = sdfg.inputs
-        self._bytes = [inputs[i].bytes for i in self._sources]
+        self._bytes = [evaluate(inputs[i].bytes, {}) for i in self._sources]
         self._bindings: dict[tuple[int, ...], Binding] = {}
         with _lock:
             _graphs.add(self)
@@ -130,7 +131,9 @@ class PackedWeights:
         packed = [copy.buffer.address for copy in copies]
         return Binding(packed, copies, regions, versions, hashes, watches)
 
-    def _pack(self, stamps: dict[int, object], addresses: list[int], threads: int) -> list[_Copy]:
+    def _pack(
+        self, stamps: Mapping[int, object], addresses: list[int], threads: int
+    ) -> list[_Copy]:
         """Share the buffers that are current, and compute the others."""
         copies: list[_Copy] = []
         made: dict[tuple[object, ...], _Copy] = {}
