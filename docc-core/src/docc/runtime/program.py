@@ -50,7 +50,7 @@ class Program:
         self._library.docc_fingerprint.restype = c_uint64
         self._library.docc_unsupported.restype = ctypes.c_char_p
         if missing := self._library.docc_unsupported():
-            raise TargetError(f"{path} cannot run on this machine: {missing.decode()}")
+            raise TargetError(f"{path} needs {missing.decode()}, which this machine lacks")
         self._idle_workspaces: list[Buffer] = []
 
     def prepare(self, buffers: Sequence[int], threads: int) -> None:
