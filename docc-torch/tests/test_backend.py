@@ -140,3 +140,4 @@ def test_no_aten_operator_computes(compiled):
         function(x)
     names = {event.name for event in profile.events() if event.name.startswith("aten::")}
     assert names <= {"aten::empty_strided"}
+    assert sum(event.name.startswith("docc::graph") for event in profile.events()) == 1

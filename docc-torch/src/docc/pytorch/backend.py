@@ -32,6 +32,7 @@ def backend(
     settings = read_options(options or {})
     compiler_options = settings.for_compiler()
     chosen = None if settings.target is None else plugins.find_target(settings.target)
+    name = f"graph {module.meta.get('dynamo_compile_id', 0)}"
 
     def build(imported: Imported, devices: set[torch.device]) -> Boxed:
         device = _only_device(devices)
@@ -39,11 +40,11 @@ def backend(
         _check_device(target, device)
         _report_fallbacks(imported, settings.fallback)
         compiled = compiler.compile_sdfg(imported.sdfg, target, compiler_options)
-        runner = Runner(imported, compiled.load(), device)
+        runner = Runner(name, imported, compiled.load(), device)
         if settings.on_compile is not None:
             settings.on_compile(
                 {
-                    "name": f"graph {module.meta.get('dynamo_compile_id', 0)}",
+                    "name": name,
                     "target": target.name,
                     "device_resident": target.device == device.type,
                     "sdfg": compiled.sdfg,

@@ -27,7 +27,10 @@ class _Layout(NamedTuple):
 class Runner:
     """Takes the graph's arguments as one list. Any number of threads may call it at once."""
 
-    def __init__(self, imported: Imported, program: Program, device: torch.device) -> None:
+    def __init__(
+        self, name: str, imported: Imported, program: Program, device: torch.device
+    ) -> None:
+        self._label = f"docc::{name}"
         self._host, self._program, self._device = imported.host, program, device
         self._symbols = imported.symbols
         self._inputs = [slot.index for slot in imported.host.inputs]
@@ -37,6 +40,12 @@ class Runner:
         )
 
     def __call__(self, args: list[Any]) -> list[Any]:
+        if torch.autograd.profiler._is_profiler_enabled:
+            with torch.profiler.record_function(self._label):
+                return self._run(args)
+        return self._run(args)
+
+    def _run(self, args: list[Any]) -> list[Any]:
         host, device = self._host, self._device
         threads = torch.get_num_threads()
         sizes = [read(args) for read in self._symbols.values()]

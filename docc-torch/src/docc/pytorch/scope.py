@@ -163,7 +163,7 @@ class Scope:
 
     def _attribute(self, node: fx.Node, value: object) -> None:
         if not isinstance(value, torch.Tensor):
-            self.slots[node], self.values[node] = self.host.slot(value), value
+            self.values[node] = value
             return
         self.slots[node], self.values[node] = self.constants[id(value)]
         literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
@@ -186,7 +186,8 @@ class Scope:
             self.values[node] = self._lower(node)
         except UnsupportedError as error:
             del graph.body[nodes:], host.fallbacks[fallbacks:]
-            graph.containers = dict(list(graph.containers.items())[:containers])
+            while len(graph.containers) > containers:
+                graph.containers.popitem()
             self.values[node] = OPAQUE
             if not _only_describes(node):
                 self._fall_back(node, str(error))
@@ -266,7 +267,7 @@ class Scope:
             if isinstance(value, Sym):
                 self.slots[node] = self.host.slot()
                 handover.steps.append(Step(self.slots[node], evaluate, (value, self.host.sizes)))
-            elif value is None or isinstance(value, int | float):
+            elif value is None or isinstance(value, int | float) or node.op == "get_attr":
                 self.slots[node] = self.host.slot(value)
             elif isinstance(value, Expr):
                 held = self.send(ops.Tensor(self.graph, Field((), value)), (), handover, role)

@@ -33,20 +33,26 @@ class Argument:
         return int(getattr(value, self.method)(*self.dimension) if self.method else value)
 
 
+@dataclass(frozen=True)
 class Formula:
     """A symbol for what sizes cannot spell, such as `int(1.5 * n)`. The caller works it out."""
 
-    def __init__(self, expression: sympy.Expr, variables: dict[sympy.Symbol, Argument]) -> None:
-        self.expression, self._variables = expression, variables
-        # SymPy needs a fraction of a millisecond for each substitution.
-        self.at = functools.lru_cache(maxsize=1024)(self._substitute)
+    expression: sympy.Expr
+    variables: dict[sympy.Symbol, Argument]
 
     def __call__(self, args: Sequence[Any]) -> int:
-        return self.at(*(read(args) for read in self._variables.values()))
+        return self.at(*(read(args) for read in self.variables.values()))
 
-    def _substitute(self, *values: int) -> int:
-        known = zip(self._variables, map(sympy.Integer, values), strict=True)
-        return int(self.expression.xreplace(dict(known)))
+    def at(self, *values: int) -> int:
+        return _substitute(self.expression, tuple(self.variables), values)
+
+
+# SymPy needs a fraction of a millisecond for each substitution.
+@functools.lru_cache(maxsize=4096)
+def _substitute(
+    expression: sympy.Expr, variables: tuple[sympy.Symbol, ...], values: tuple[int, ...]
+) -> int:
+    return int(expression.xreplace(dict(zip(variables, map(sympy.Integer, values), strict=True))))
 
 
 class Sizes:

@@ -1,7 +1,8 @@
 """From Dynamo's graph to an imported one, by way of AOT autograd.
 
 AOT autograd decomposes the graph into ATen operators and makes it functional. Around each call it
-writes mutated inputs back, and rebuilds the outputs that are views of inputs.
+writes mutated inputs back, and rebuilds the outputs that are views of inputs. Most graphs need
+neither: they are called directly, and kept on disk for the next process.
 """
 
 from __future__ import annotations
@@ -15,28 +16,65 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.source import is_from_unspecialized_param_buffer_source
 from torch._functorch import config as aot_config
-from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd import descriptors, runtime_wrappers
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
+from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
 from docc.errors import UnsupportedError
+from docc.pytorch.identity import identify
 from docc.pytorch.importer import Imported, import_graph
 from docc.pytorch.layouts import unshared
 from docc.pytorch.lowerings import decompositions, whole_resampling
 from docc.pytorch.overlap import guard_overlap
+from docc.pytorch.recall import Shelf, Traced
 from docc.pytorch.scope import fake
 
 Boxed = Callable[[list[Any]], list[Any]]
+Build = Callable[[Imported, set[torch.device]], Boxed]
+"""Gets the imported graph and the devices of its tensors, and gives what runs it."""
+
+# A mark on an output tells Dynamo that a later graph should take these dimensions as symbolic.
+_mark_dynamic = (
+    getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
+    or vars(runtime_wrappers)["maybe_mark_dynamic_helper"]  # Its name in torch 2.11.
+)
 
 _MERGED = descriptors.ViewBaseAOTInput, descriptors.SyntheticBaseAOTInput
 """Inputs that overlap, one of them mutated, reach the ATen graph as the one tensor behind them."""
 
 
-def trace(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    build: Callable[[Imported, set[torch.device]], Boxed],
-) -> Callable[..., Any]:
-    """`build` gets the imported graph and the devices of its tensors, and gives what runs it."""
+def trace(module: fx.GraphModule, inputs: Sequence[Any], build: Build) -> Callable[..., Any]:
+    shelf = _shelf_for(module)
+    if shelf is not None and (traced := shelf.recall()) is not None:
+        return _direct(build(traced.imported, traced.devices), traced.dynamic)
+    function, traced = _decompose(module, inputs, build)
+    if shelf is not None and traced is not None:
+        shelf.keep(traced)
+    return function
+
+
+def _shelf_for(module: fx.GraphModule) -> Shelf | None:
+    context = TracingContext.try_get()
+    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    if shapes is None or (identity := identify(module, shapes, _is_weight)) is None:
+        return None
+    return Shelf(identity, shapes)
+
+
+def _direct(run: Boxed, dynamic: dict[int, set[int]]) -> Callable[..., Any]:
+    def call(*args: Any) -> list[Any]:
+        outputs = run(list(args))
+        for position, dimensions in dynamic.items():
+            _mark_dynamic(outputs[position], dimensions)
+        return outputs
+
+    return call
+
+
+def _decompose(
+    module: fx.GraphModule, inputs: Sequence[Any], build: Build
+) -> tuple[Callable[..., Any], Traced | None]:
     placeholders = module.graph.find_nodes(op="placeholder")
     outputs = [_example(x) for x in tree_leaves(module.graph.output_node().args[0])]
     if torch.is_grad_enabled() and any(_is_computed_with_gradient(x) for x in outputs):
@@ -44,6 +82,7 @@ def trace(
         _refuse_gradients()
     fresh = unshared(outputs, map(_example, placeholders))
     settings = ExitStack()
+    direct: list[tuple[Callable[..., Any], Traced]] = []
 
     def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         arguments = [node.meta["desc"] for node in aten.graph.find_nodes(op="placeholder")]
@@ -69,7 +108,20 @@ def trace(
             },
         )
         values = tree_leaves([fake(node) for node in aten.graph.nodes])
-        run = build(imported, {x.device for x in values if isinstance(x, torch.Tensor)})
+        devices = {x.device for x in values if isinstance(x, torch.Tensor)}
+        run = build(imported, devices)
+        effects = TracingContext.get().fw_metadata
+        if (
+            effects is not None
+            and _only_computes(effects)
+            and arguments == [*map(descriptors.PlainAOTInput, range(len(placeholders)))]
+            and results == [*map(descriptors.PlainAOTOutput, range(len(outputs)))]
+            # Fallbacks must run with autocast and gradients switched off.
+            and not imported.fallbacks
+        ):
+            infos = enumerate(effects.output_info)
+            dynamic = {n: info.dynamic_dims for n, info in infos if info.dynamic_dims}
+            direct.append((_direct(run, dynamic), Traced(imported, devices, dynamic)))
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
@@ -79,7 +131,18 @@ def trace(
         decompositions=decompositions(),
     )
     with settings, whole_resampling():
-        return compile_dynamo(module, inputs)
+        wrapped = compile_dynamo(module, inputs)
+    return direct.pop() if direct else (wrapped, None)
+
+
+def _only_computes(effects: ViewAndMutationMeta) -> bool:
+    """Whether a graph changes neither its inputs nor the gradient mode, and returns no input."""
+    new = OutputType.non_alias, OutputType.unsafe_view_alias
+    return (
+        effects.grad_enabled_mutation is None
+        and not any(x.mutates_data or x.mutates_metadata for x in effects.input_info)
+        and all(x.output_type in new for x in effects.output_info)
+    )
 
 
 def _example(node: object) -> Any:

@@ -1,0 +1,138 @@
+"""A text that says all on which the tracing of a Dynamo graph depends, and no name in the model.
+
+Graphs with equal texts decompose and import alike. A graph that holds anything whose meaning may
+change between processes, such as a user's function or operator, has no text.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+
+_LITERALS = (
+    *(type(None), type(...), bool, int, float, complex, str, torch.Size),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+_STABLE_MODULES = ("torch", "builtins", "math", "operator", "_operator")
+
+
+class _Unstable(Exception):
+    pass
+
+
+def identify(
+    module: fx.GraphModule, shapes: ShapeEnv, is_weight: Callable[[fx.Node], bool]
+) -> str | None:
+    placeholders = module.graph.find_nodes(op="placeholder")
+    weights = [n for n, node in enumerate(placeholders) if is_weight(node)]
+    try:
+        return "\n".join([*_settings(), *_facts(shapes), str(weights), *_Speller().graph(module)])
+    except _Unstable:
+        return None
+
+
+def _settings() -> Iterator[str]:
+    yield f"{torch.__version__} {torch.version.git_version} {torch.get_default_dtype()}"
+    yield f"{torch.is_grad_enabled()} {torch.is_inference_mode_enabled()}"
+    yield f"{torch.are_deterministic_algorithms_enabled()} {torch._C._get_mkldnn_enabled()}"
+    yield f"{torch.backends.cuda.flash_sdp_enabled()} {torch.backends.cuda.math_sdp_enabled()}"
+    for device in ("cpu", "cuda"):
+        yield f"{torch.is_autocast_enabled(device)} {torch.get_autocast_dtype(device)}"
+
+
+def _facts(shapes: ShapeEnv) -> list[str]:
+    """What tracing may assume of the symbolic sizes."""
+    ranges = [f"{symbol} in {bounds}" for symbol, bounds in shapes.var_to_range.items()]
+    asserted = [check.expr for each in shapes.deferred_runtime_asserts.values() for check in each]
+    return sorted([*ranges, *map(str, {*asserted, *(guard.expr for guard in shapes.guards)})])
+
+
+class _Speller:
+    def __init__(self) -> None:
+        self._numbers: dict[fx.Node, int] = {}
+        # SymPy is slow to print, and a model repeats a few sizes thousands of times.
+        self._formula = functools.cache(_formula)
+
+    def graph(self, module: fx.GraphModule) -> Iterator[str]:
+        for node in module.graph.nodes:
+            self._numbers[node] = len(self._numbers)
+            if node.op == "get_attr":
+                inner = getattr(module, node.target, None)
+                if not isinstance(inner, fx.GraphModule):
+                    raise _Unstable
+                yield from ("{", *self.graph(inner), "}")
+            else:
+                parts = node.args, node.kwargs, node.meta.get("example_value")
+                yield f"{node.op} {_target(node)} {self._value(parts)}"
+
+    def _value(self, value: Any) -> str:
+        if type(value) in _LITERALS:
+            return repr(value)
+        match value:
+            case fx.Node():
+                return f"%{self._numbers[value]}"
+            case FakeTensor() if value.layout is torch.strided:
+                place = (*value.shape, *value.stride(), value.storage_offset())
+                flags = value.requires_grad, value.is_neg(), value.is_conj(), value._is_zerotensor()
+                return f"<{value.dtype} {value.device} {self._value(place)} {flags}>"
+            case torch.SymInt() | torch.SymFloat() | torch.SymBool():
+                return f"<{self._formula(value.node.expr)}>"
+            case tuple() | list():
+                return f"{type(value).__name__}({','.join(map(self._value, value))})"
+            case dict():
+                return f"dict({','.join(map(self._value, value.items()))})"
+            case slice():
+                return f"slice{self._value((value.start, value.stop, value.step))}"
+            case enum.Enum() if _is_stable(type(value)):
+                return repr(value)
+        raise _Unstable
+
+
+def _formula(expression: Any) -> str:
+    # Tracing makes new symbols for sizes that depend on data, which a recalled graph would lack.
+    if free_unbacked_symbols(expression):
+        raise _Unstable
+    return str(expression)
+
+
+def _target(node: fx.Node) -> str:
+    target: Any = node.target
+    if node.op in ("placeholder", "output"):
+        return ""
+    if node.op == "call_method":
+        if not hasattr(torch.Tensor, target) or _is_stable(getattr(torch.Tensor, target)):
+            return str(target)
+    elif isinstance(target, OpOverload | OpOverloadPacket):
+        if str(target).startswith(("aten.", "prims.")):
+            return str(target)
+    elif isinstance(target, HigherOrderOperator):
+        if target.name() in ("cond", "while_loop"):
+            return target.name()
+    elif node.op == "call_function" and _is_stable(target):
+        # Closures share a name, so only the one that the name leads to may stand for it.
+        if getattr(sys.modules.get(target.__module__), target.__name__, None) is target:
+            return f"{target.__module__}.{target.__name__}"
+    raise _Unstable
+
+
+def _is_stable(function: Any) -> bool:
+    """Whether it belongs to Python or PyTorch. A user's wrapper may have copied such a name."""
+    if isinstance(function, types.FunctionType):
+        module = function.__globals__.get("__name__")
+    elif isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
+        module = function.__objclass__.__module__
+    elif isinstance(function, types.BuiltinFunctionType | type):
+        module = function.__module__
+    else:
+        return False
+    return str(module).partition(".")[0] in _STABLE_MODULES
