@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from docc.errors import GraphError
@@ -37,7 +36,11 @@ class DType(Term):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is bfloat16 else self.name)
+        if self is not bfloat16:
+            return np.dtype(self.name)
+        import ml_dtypes  # It takes half a second to load.
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @property
     def limits(self) -> tuple[float, float]:
