@@ -18,7 +18,14 @@ _SMALLEST_UNIT = 8000
 """In characters. A smaller file is compiled in less time than a compiler takes to start."""
 
 
-def build(module: Module, library: Path, toolchain: Toolchain, cpu: Cpu, threaded: bool) -> str:
+def build(
+    module: Module,
+    library: Path,
+    linked: Sequence[Unit],
+    toolchain: Toolchain,
+    cpu: Cpu,
+    threaded: bool,
+) -> str:
     functions = with_callees(module.entries)
     host = [function for function in functions if function.kind in ("entry", "host")]
     device = [function for function in functions if function not in host]
@@ -37,7 +44,7 @@ def build(module: Module, library: Path, toolchain: Toolchain, cpu: Cpu, threade
         flags += ("-fvect-cost-model=dynamic",)
     units += [Unit(preamble + text, flags) for text in _spread(kernels)]
     # By its run-time name: the process then has one libgomp, and PyTorch's if that is loaded.
-    toolchain.build(units, library, ["-l:libgomp.so.1"] if threaded else [])
+    toolchain.build([*units, *linked], library, ["-l:libgomp.so.1"] if threaded else [])
     return "\n".join([preamble, *kernels, host_text])
 
 

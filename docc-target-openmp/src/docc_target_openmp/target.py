@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from docc.compiler.toolchain import Toolchain
+from docc.compiler.toolchain import Toolchain, Unit
 from docc.plugins import Target
 from docc_target_openmp.cpu import probe
 
 if TYPE_CHECKING:
     from docc.codegen.host import Module, Scheduler
+    from docc.passes.pipeline import Pass
     from docc.sdfg.symbolic import Symbol
 
 
@@ -32,15 +33,21 @@ class Sequential(Target):
     def fingerprint(self) -> str:
         return repr((self.toolchain.command, self.cpu, self.toolchain.macros(*self.cpu.flags)))
 
+    def pipeline(self, passes: list[Pass]) -> list[Pass]:
+        from docc.passes.layout import choose_layouts
+        from docc_target_openmp.long_reductions import split_long_reductions
+
+        return [*passes, split_long_reductions, choose_layouts]
+
     def scheduler(self, symbols: Sequence[Symbol]) -> Scheduler:
         from docc_target_openmp.scheduler import CpuScheduler
 
         return CpuScheduler(self.cpu, symbols)
 
-    def build(self, module: Module, library: Path) -> str:
+    def build(self, module: Module, library: Path, linked: Sequence[Unit]) -> str:
         from docc_target_openmp.build import build
 
-        return build(module, library, self.toolchain, self.cpu, self.threaded)
+        return build(module, library, linked, self.toolchain, self.cpu, self.threaded)
 
 
 class OpenMP(Sequential):

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Protocol
 
 from docc.codegen.host import generate_module
 from docc.compiler.cache import cached, digest
 from docc.compiler.debug import Debugger
 from docc.compiler.options import Options
+from docc.compiler.toolchain import Unit
 from docc.passes import implement
 from docc.passes.implement import Chooser, Plan, Site
 from docc.passes.pipeline import Observer, run_passes, standard_pipeline
@@ -23,6 +26,15 @@ from docc.sdfg import SDFG, verify
 from docc.sdfg.symbolic import hint
 
 _log = logging.getLogger("docc")
+
+
+class Linked(Protocol):
+    """C that goes into a library beside the generated code, such as the runtime of an export."""
+
+    def fingerprint(self) -> str:
+        """All that the units depend on, apart from the SDFG and the target."""
+
+    def units(self, signature: Signature) -> Sequence[Unit]: ...
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,9 @@ class Compiled:
         return self.target.load(self.library, self.signature)
 
 
-def compile_sdfg(sdfg: SDFG, target: Target, options: Options | None = None) -> Compiled:
+def compile_sdfg(
+    sdfg: SDFG, target: Target, options: Options | None = None, linked: Sequence[Linked] = ()
+) -> Compiled:
     """Build the SDFG for `target`, unless the cache has it. Weights play no part in either."""
     options = options or Options()
     choose = implement.cheapest
@@ -57,7 +71,8 @@ def compile_sdfg(sdfg: SDFG, target: Target, options: Options | None = None) -> 
         from docc.compiler.tuning import Tuner
 
         choose = Tuner(target).choose
-    key = digest(repr(sdfg), repr(options), target.name, target.fingerprint())
+    fingerprints = [target.fingerprint(), *(extra.fingerprint() for extra in linked)]
+    key = digest(repr(sdfg), repr(options), target.name, *fingerprints)
     debugger = Debugger(f"{sdfg.name}-{key[:8]}")
 
     def observe(name: str, result: SDFG, seconds: float) -> None:
@@ -70,7 +85,7 @@ def compile_sdfg(sdfg: SDFG, target: Target, options: Options | None = None) -> 
         debugger.after_pass("imported", sdfg)
         return optimise(sdfg, target, options.math == "fast", choose, observe)
 
-    folder, cache_hit = cached(key, lambda draft: _build(optimised(), target, draft))
+    folder, cache_hit = cached(key, lambda draft: _build(optimised(), target, linked, draft))
     signature = Signature.from_json(json.loads((folder / "signature.json").read_text("utf-8")))
     compiled = Compiled(target, folder, signature, cache_hit)
     if debugger.dumps:
@@ -94,10 +109,9 @@ def optimise(
     return run_passes(sdfg, passes, observe)
 
 
-def _build(sdfg: SDFG, target: Target, folder: Path) -> None:
+def _build(sdfg: SDFG, target: Target, linked: Sequence[Linked], folder: Path) -> None:
     run, packers = split_prepare(sdfg)
     module = generate_module(run, packers, target.scheduler(run.symbols))
-    source = target.build(module, folder / "library.so")
 
     inputs = {container.name: position for position, container in enumerate(sdfg.inputs)}
     packed = tuple(
@@ -111,6 +125,8 @@ def _build(sdfg: SDFG, target: Target, folder: Path) -> None:
     read = {name for node in run.body for name in node.reads}
     unused = tuple(position for name, position in inputs.items() if name not in read)
     signature = Signature(packed, unused, module.kernels, module.extern_buffers)
+    units = [unit for extra in linked for unit in extra.units(signature)]
+    source = target.build(module, folder / "library.so", units)
     (folder / "signature.json").write_text(json.dumps(asdict(signature)), "utf-8")
     (folder / "sdfg.txt").write_text("\n".join(map(repr, (run, *packers))), "utf-8")
     (folder / "source.txt").write_text(source, "utf-8")

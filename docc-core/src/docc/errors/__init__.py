@@ -25,6 +25,18 @@ class CompilerError(DoccError):
     """The native compiler is missing or has failed."""
 
 
+class InputError(DoccError, ValueError):
+    """An exported model got inputs or weights of the wrong count, name, shape, dtype or device."""
+
+
+class FormatError(DoccError, ValueError):
+    """A file of an exported model is missing, damaged, too new, or belongs to another model."""
+
+
+class OutOfMemoryError(DoccError, MemoryError):
+    """The host or the device has too little memory left."""
+
+
 class OutOfRangeError(DoccError, IndexError):
     """Compiled code met an index outside its dimension."""
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
     from docc.codegen.host import Module, Scheduler
+    from docc.compiler.toolchain import Unit
     from docc.passes.pipeline import Pass
     from docc.runtime.program import Program
     from docc.runtime.signature import Signature
@@ -47,10 +48,11 @@ class Target(ABC):
         """For one graph, which has these symbols."""
 
     @abstractmethod
-    def build(self, module: Module, library: Path) -> str:
+    def build(self, module: Module, library: Path, linked: Sequence[Unit]) -> str:
         """Write the shared library, and give its source. The device need not be present.
 
-        The library's folder is empty, and may hold intermediate files.
+        `linked` is host code that must go into it too. The library's folder is empty, and may hold
+        intermediate files.
         """
 
     def load(self, library: Path, signature: Signature) -> Program:
