@@ -31,7 +31,7 @@ _TALLEST_BLOCK = 256
 
 @dataclass(frozen=True)
 class TiledMatmul(CpuOperation):
-    """a [*batch, *rows, *depth] times b [*batch, panel, *depth, lane] gives [*batch, *rows, columns].
+    """a [*batch, *rows, *depth] @ b [*batch, panel, *depth, lane] = [*batch, *rows, columns].
 
     `a` is plain memory, contiguous along its last axis, and `b` is dense after its batch.
     """

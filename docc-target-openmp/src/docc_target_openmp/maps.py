@@ -10,6 +10,7 @@ The axis along which the target is contiguous goes innermost, and is vectorised:
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 
@@ -19,6 +20,7 @@ from docc.sdfg.reindex import merged, reordered, stride, without_divisions
 from docc.sdfg.scalar import Expr, Op, Reduce, narrow, op, stages, widen
 from docc.sdfg.symbolic import Axis, Size, ceil_div, hint, smaller, span, volume
 from docc.sdfg.terms import free, substitute, walk
+from docc_target_openmp.interior import write_innermost
 from docc_target_openmp.reductions import (
     is_contiguous,
     reduce_across,
@@ -29,6 +31,8 @@ from docc_target_openmp.writer import Writer
 
 _ENOUGH_ITEMS = 48
 """With this many items to share, further loops stay inside, where they need no division."""
+_SHORT = 4
+"""An axis up to this long is not worth a vector."""
 _STREAMED_BLOCK = 1024
 """Elements of a long inner axis that make one item."""
 
@@ -63,7 +67,7 @@ def write_map(writer: Writer, node: Map) -> None:
         # A transposition: the lines that one block reads stay cached until all of them is used.
         outer, block = [a for a in others if a is not turned], _at_most(inner.extent, 64)
     else:
-        outer = _leading(others)
+        outer = _leading([a for a in others if not _is_interleaved(node, a)])
         if not _is_plenty(outer):
             block = _at_most(inner.extent, _STREAMED_BLOCK)
     _write_nest(writer, node, outer, [a for a in others if a not in outer], inner, block)
@@ -90,13 +94,17 @@ def _write_nest(
             values[inner] = b * block + lane
             value = substitute(value, {inner: values[inner]})
             value = reduce_across(body, value, lane, count, set(rest))
-        with body.loops(axis.extent for axis in rest) as at_rest:
-            is_plain = not any(lane in stage.free for stage in stages(value))
-            with body.loop(block, "simd" if is_plain else "serial", stop=count) as position:
-                last = {lane: position, **dict(zip(rest, at_rest, strict=True))}
-                body.store(
-                    substitute(substitute(node.target, values), last), substitute(value, last)
-                )
+        # Written out inside the vector loop, a short axis costs shuffles and no scattered stores.
+        target = substitute(node.target, values)
+        short = [a for a in rest if _is_interleaved(node, a)]
+        looped = [axis for axis in rest if axis not in short]
+        with body.loops(axis.extent for axis in looped) as at_looped:
+            places = [
+                dict(zip([*looped, *short], [*at_looped, *at_short], strict=True))
+                for at_short in itertools.product(*(range(hint(axis.extent)) for axis in short))
+            ]
+            stores = [(substitute(target, place), substitute(value, place)) for place in places]
+            write_innermost(body, lane, count, stores)
 
 
 def _write_update(writer: Writer, node: Map) -> None:
@@ -122,10 +130,17 @@ def _normalised(node: Map) -> Map:
             (node.axes[d] in s.free) == (node.axes[d + 1] in s.free) for s in stages(node.value)
         ):
             node = merged(node, d) or node
-    if len(node.axes) > 1 and span(node.shape[-1])[1] <= 4 < hint(node.shape[-2]):
-        # Too short for a vector. Strided stores cost less than a loop of a few scalars.
+    if len(node.axes) > 1 and _is_short(node.axes[-1]) and hint(node.shape[-2]) > _SHORT:
         node = reordered(node, [*node.axes[:-2], node.axes[-1], node.axes[-2]])
     return node if node.axes else Map(axes_of([1]), node.target, node.value)
+
+
+def _is_short(axis: Axis) -> bool:
+    return isinstance(axis.extent, int) and axis.extent <= _SHORT
+
+
+def _is_interleaved(node: Map, axis: Axis) -> bool:
+    return _is_short(axis) and stride(node.target.indices[0], axis) == 1
 
 
 def _leading(axes: Sequence[Axis]) -> list[Axis]:

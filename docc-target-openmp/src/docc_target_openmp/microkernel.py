@@ -47,16 +47,16 @@ class Tile:
         return f"{self.rows}x{self.width}"
 
 
-def tile_for(cpu: Cpu, dtype: DType, columns: Size) -> Tile:
-    """The choice ignores the rows, so that graphs of every batch size share one packed matrix."""
+def tiles_for(cpu: Cpu, dtype: DType, columns: Size) -> list[Tile]:
+    """The best first. Rows play no part, so graphs of every batch size share one packed matrix."""
     tiles = [
         # Besides the accumulators, registers hold one line of b and one element of a.
         Tile(dtype, min((cpu.registers - n - 1) // n, _MOST_ROWS), n, cpu.lanes(dtype))
         for n in range(1, 5 if cpu.registers == 32 else 3)
     ]
     if not isinstance(columns, int):
-        return tiles[-1]
-    return min(tiles, key=lambda tile: tile.cycles(1, columns, 1))
+        return tiles[-1:]
+    return sorted(tiles, key=lambda tile: tile.cycles(1, columns, 1))[:2]
 
 
 @dataclass(frozen=True)

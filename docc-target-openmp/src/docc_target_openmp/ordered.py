@@ -28,7 +28,7 @@ class RunningScan(Scan, CpuOperation):
 
 @dataclass(frozen=True)
 class MergeSort(Argsort, CpuOperation):
-    """From the bottom up: each round merges pairs of runs from one half of the scratch to the other."""
+    """Each round merges pairs of runs from one half of the scratch into the other."""
 
     def write(self, writer: Writer, operands: Sequence[Field], store: Store) -> None:
         (x,), body = operands, writer.body

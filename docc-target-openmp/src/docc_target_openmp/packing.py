@@ -63,3 +63,13 @@ def steps(field: Field) -> list[Size | None]:
     """For a field of a task: how far each axis moves in memory, where that is one distance."""
     assert isinstance(field.value, Memlet)
     return [coefficient(field.value.indices[0], axis) for axis in field.axes]
+
+
+def channels_last(image: Field) -> Field:
+    n, channels, *pixels = image.shape
+    return Field.of((n, *pixels, channels), lambda n, *at: image.at(n, at[-1], *at[:-1]))
+
+
+def channels_first(image: Field) -> Field:
+    n, *pixels, channels = image.shape
+    return Field.of((n, channels, *pixels), lambda n, c, *at: image.at(n, *at, c))

@@ -20,7 +20,7 @@ from docc_target_openmp.writer import Writer
 
 @dataclass(frozen=True)
 class Strip:
-    """The tiles from `first` to before `last` of one panel, all in the block that starts at `base`."""
+    """The tiles from `first` to before `last` of one panel, in the block that starts at `base`."""
 
     batch: Size
     panel: Size

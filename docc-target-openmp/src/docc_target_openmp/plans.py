@@ -4,20 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from docc.passes.implement import Plan, Site
 from docc.sdfg.dtypes import float32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Library, axes_of, positions
-from docc.sdfg.operations import Argsort, Conv, Matmul, Scan
-from docc.sdfg.scalar import Expr, all_of, guarded, within
+from docc.sdfg.operations import Argsort, Attention, Conv, Matmul, Scan
+from docc.sdfg.scalar import Expr, all_of, guarded, widen, within
 from docc.sdfg.symbolic import Size, ceil_div, hint, span, volume
 from docc_target_openmp import winograd
+from docc_target_openmp.attention import DecodeAttention, TiledAttention
 from docc_target_openmp.cpu import Cpu
+from docc_target_openmp.depthwise import WIDEST_WINDOW, Depthwise
 from docc_target_openmp.gemm import TiledMatmul
-from docc_target_openmp.microkernel import tile_for
+from docc_target_openmp.microkernel import Tile, tiles_for
 from docc_target_openmp.ordered import MergeSort, RunningScan
-from docc_target_openmp.packing import pack, panels, weight_type, with_contiguous_rows
+from docc_target_openmp.packing import (
+    channels_last,
+    pack,
+    panels,
+    weight_type,
+    with_contiguous_rows,
+)
 
 _BYTES_PER_CYCLE = 4
 """What one core reads from memory while the others do the same."""
@@ -31,9 +40,13 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
     match node.operation:
         case Matmul() if is_float:
             yield from _matmul(site, cpu)
+        case Conv() as conv if is_float and conv.groups > 1 and node.operands[1].shape[1] == 1:
+            yield from _depthwise(site, conv, cpu)
         case Conv() as conv if is_float and span(node.operands[1].shape[1])[0] >= 1:
             yield from _direct(site, conv, cpu)
             yield from _winograd(site, conv, cpu)
+        case Attention() as attention:
+            yield from _attention(site, attention, cpu)
         case Scan(name):
             yield Plan("running", 0, lambda g: g.add(replace(node, operation=RunningScan(name))))
         case Argsort(descending):
@@ -46,27 +59,46 @@ def _matmul(site: Site, cpu: Cpu) -> Iterator[Plan]:
     # Copying b costs more than a few rows gain from it, and a single column fills one lane.
     if columns == 1 or (span(rows)[1] <= 2 and not site.is_constant(b)):
         return
-    tile = tile_for(cpu, weight_type(b.dtype), columns)
 
-    def apply(graph: Graph) -> None:
+    def apply(tile: Tile, graph: Graph) -> None:
         operands = with_contiguous_rows(graph, a), pack(graph, panels(b, tile.width), kept=3)
         operation = TiledMatmul(len(a.shape) - 2, 1, columns, tile)
         graph.add(replace(node, operation=operation, operands=operands))
 
-    yield Plan("tiled", tile.cycles(volume(a.shape[:-1]), columns, a.shape[-1]), apply)
+    for tile in tiles_for(cpu, weight_type(b.dtype), columns):
+        cycles = tile.cycles(volume(a.shape[:-1]), columns, a.shape[-1])
+        yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
+
+
+def _attention(site: Site, attention: Attention, cpu: Cpu) -> Iterator[Plan]:
+    node, (q, k, v, *biases) = site.node, site.node.operands
+    keys, features = v.shape[-2:]
+
+    def decode(graph: Graph) -> None:
+        graph.add(replace(node, operation=DecodeAttention(attention, keys, features)))
+
+    def tiled(graph: Graph) -> None:
+        tiles = [tiles_for(cpu, weight_type(k.dtype), columns)[0] for columns in (keys, features)]
+        turned = Field.of(
+            (*k.shape[:-2], k.shape[-1], keys), lambda *at: k.at(*at[:-2], at[-1], at[-2])
+        )
+        packed = (
+            pack(graph, panels(x, t.width), kept=3) for x, t in zip((turned, v), tiles, strict=True)
+        )
+        operands = (with_contiguous_rows(graph, q), *packed, *biases)
+        operation = TiledAttention(attention, keys, features, *tiles)
+        graph.add(replace(node, operation=operation, operands=operands))
+
+    yield Plan("decode", 0, decode) if span(q.shape[-2])[1] <= 3 else Plan("tiled", 0, tiled)
 
 
 def _direct(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
     node, (image, weight) = site.node, site.node.operands
     (n, _, *pixels), (filters, channels, *window) = node.shape, weight.shape
-    columns = filters // conv.groups
-    if channels == 1 and conv.groups > 1:
-        yield Plan("depthwise", 0, lambda graph: _expand_depthwise(graph, node))
-        return
-    tile, rank = tile_for(cpu, weight_type(weight.dtype), columns), len(window)
+    columns, rank = filters // conv.groups, len(window)
 
-    def apply(graph: Graph) -> None:
-        source = with_contiguous_rows(graph, _padded(_channels_last(image), conv.padding))
+    def apply(tile: Tile, graph: Graph) -> None:
+        source = with_contiguous_rows(graph, _padded(channels_last(image), conv.padding))
         unpadded = replace(conv, padding=(0,) * rank)
 
         def sample(g: Size, n: Size, *at: Size) -> Expr:
@@ -84,18 +116,39 @@ def _direct(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
         operation = TiledMatmul(1, rank + 1, columns, tile)
         graph.add(replace(moved, operation=operation, operands=(windows, packed)))
 
-    products = tile.cycles(conv.groups * n * volume(pixels), columns, volume(window) * channels)
-    yield Plan(
-        "direct", _overlapped(products, hint(volume(weight.shape)) * tile.dtype.bytes), apply
-    )
+    for tile in tiles_for(cpu, weight_type(weight.dtype), columns):
+        cycles = tile.cycles(conv.groups * n * volume(pixels), columns, volume(window) * channels)
+        cost = _overlapped(cycles, hint(volume(weight.shape)) * tile.dtype.bytes)
+        yield Plan(f"direct {tile}", cost, partial(apply, tile))
 
 
-def _expand_depthwise(graph: Graph, node: Library) -> None:
-    """The reference expansion is the right loop nest, once channels are innermost in both operands."""
-    order = node.operation.preferred_order(len(node.shape))
-    image, weight = node.operands
-    weight = pack(graph, weight, [*range(1, len(weight.shape)), 0])
-    graph.expand(replace(node, operands=(with_contiguous_rows(graph, image, order), weight)))
+def _depthwise(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
+    node, (image, weight) = site.node, site.node.operands
+    filters, _, *window = weight.shape
+
+    def tiled(graph: Graph) -> None:
+        taps = Field.of((*window, filters), lambda *at: widen(weight.at(at[-1], 0, *at[:-1])))
+        operands = with_contiguous_rows(graph, channels_last(image)), graph.pack(taps)
+        graph.add(replace(_channels_last(node), operation=Depthwise(conv), operands=operands))
+
+    def expanded(graph: Graph) -> None:
+        """The reference is the right loop nest, once channels are innermost in both operands."""
+        source = with_contiguous_rows(graph, image, conv.preferred_order(len(node.shape)))
+        taps = pack(graph, weight, [*range(1, len(weight.shape)), 0])
+        graph.expand(replace(node, operands=(source, taps)))
+
+    is_static = all(isinstance(extent, int) for extent in weight.shape)
+    fits = hint(filters) >= cpu.lanes(weight.dtype) and hint(window[-1]) <= WIDEST_WINDOW
+    if is_static and fits and filters == conv.groups:
+        yield Plan("depthwise", 0, tiled)
+    else:
+        yield Plan("channels last", 0, expanded)
+
+
+def _channels_last(node: Library) -> Library:
+    axes = axes_of((node.shape[0], *node.shape[2:], node.shape[1]))
+    n, *place, o = positions(axes)
+    return node.over(axes, (n, o, *place))
 
 
 def _winograd(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
@@ -106,20 +159,17 @@ def _winograd(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
         return
     if channels % cpu.lanes(float32) != 0:
         return
-    tile = tile_for(cpu, float32, filters)
+    tile = tiles_for(cpu, float32, filters)[0]
 
     def plan(operation: winograd.Winograd) -> Plan:
         def apply(graph: Graph) -> None:
             matrix = Field.of((3, 3, channels, filters), lambda y, x, c, o: weight.at(o, c, y, x))
             taps = pack(graph, panels(matrix, tile.width, 3), kept=5)
             packed = graph.pack(winograd.transformed_weights(taps, operation.m))
-            source = with_contiguous_rows(graph, _channels_last(image))
-            axes = axes_of((node.shape[0], *node.shape[2:], filters))
-            n, y, x, o = positions(axes)
-            moved = node.over(axes, (n, o, y, x))
-            graph.add(replace(moved, operation=operation, operands=(source, packed)))
+            source = with_contiguous_rows(graph, channels_last(image))
+            graph.add(replace(_channels_last(node), operation=operation, operands=(source, packed)))
 
-        points = volume(operation.patches(_channels_last(image))) * operation.points
+        points = volume(operation.patches(channels_last(image))) * operation.points
         # Each vector of each point is loaded, combined about four times, and stored.
         transforms = 8 * hint(points * ceil_div(channels + filters, tile.lanes))
         traffic = hint(operation.points * channels * filters) * float32.bytes
@@ -134,11 +184,6 @@ def _overlapped(cycles: float, weight_bytes: int) -> float:
     """Prefetching hides most of the shorter of arithmetic and the fetching of weights."""
     shorter, longer = sorted([cycles, weight_bytes / _BYTES_PER_CYCLE])
     return longer + shorter / 4
-
-
-def _channels_last(image: Field) -> Field:
-    n, channels, *pixels = image.shape
-    return Field.of((n, *pixels, channels), lambda n, *at: image.at(n, at[-1], *at[:-1]))
 
 
 def _padded(image: Field, padding: Sequence[int]) -> Field:

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Sequence
 
 from docc.codegen.body import Body
+from docc.codegen.loops import Pointer
 from docc.sdfg.dtypes import DType, float32, float64
 from docc.sdfg.nodes import Map
 from docc.sdfg.reindex import merged, reordered, stride
@@ -74,12 +75,15 @@ def reduce_along(cpu: Cpu, body: Body, stage: Reduce) -> Expr:
                 accumulate(at, block * lanes, lanes)
         if (left := inner.extent % lanes) != 0:
             accumulate(at, blocks * lanes, left)
-    results: list[Expr] = [partial.at(lane) for lane in range(lanes)]
-    while (half := len(results) // 2) > 0:
-        results = [
-            op(stage.name, a, b) for a, b in zip(results[:half], results[half:], strict=True)
-        ]
-    return cast(results[0], stage.dtype)
+    return cast(fold_lanes(body, stage.name, partial, lanes), stage.dtype)
+
+
+def fold_lanes(body: Body, name: str, partial: Pointer, lanes: int) -> Expr:
+    """Combine partial results, one half with the other until one is left."""
+    while (lanes := lanes // 2) > 0:
+        with body.loop(lanes, "simd", "lane") as lane:
+            body.store(partial.at(lane), op(name, partial.at(lane), partial.at(lanes + lane)))
+    return partial.at(0)
 
 
 def reduce_across(body: Body, value: Expr, lane: Axis, count: Size, later: set[Axis]) -> Expr:
@@ -111,7 +115,7 @@ def _across(body: Body, stage: Reduce, lane: Axis, count: Size) -> Expr:
 
 
 def _nest(stage: Reduce) -> Map:
-    """The stage's loops as a map without a target, in the order of memory and merged if possible."""
+    """The stage's loops as a map without a target, in the order of memory, merged if possible."""
     nest = Map(stage.axes, Memlet("", (), stage.dtype, TRUE), stage.body)
     nest = reordered(nest, sorted(stage.axes, key=lambda axis: -_step(stage, axis)))
     for d in reversed(range(len(nest.axes) - 1)):

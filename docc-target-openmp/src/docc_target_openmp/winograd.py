@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from docc.codegen.body import Body
-from docc.codegen.loops import Function, Pointer, address_of, intrinsic
+from docc.codegen.loops import Function, Pointer, address_of
 from docc.sdfg.dtypes import float32, int64
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
@@ -75,7 +75,7 @@ def _output_4(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr
 
 @dataclass(frozen=True)
 class _Form:
-    """The transforms in one dimension. The points are 0, 1, -1, for m = 4 also 2, -2, and infinity."""
+    """The transforms in one dimension, at 0, 1, -1, for m = 4 also 2, -2, and at infinity."""
 
     input: Transform
     weight: tuple[tuple[float, float, float], ...]
@@ -169,9 +169,7 @@ class Winograd(CpuOperation):
         in_stride, out_stride = self.points * plane, self.points * line + tile.lanes
         inputs = writer.scratch(float32, block * tile.rows * in_stride, "inputs")
         products = writer.scratch(float32, block * tile.rows * out_stride, "products")
-        zeros = writer.scratch(float32, channels, "zeros")
-        with body.loop(channels, "simd") as c:
-            body.store(zeros.at(c), const(0, float32))
+        zeros = writer.zeros(float32, channels)
         held_from, held_to = (body.variable(index(0), name) for name in ("held_from", "held_to"))
         cycles = rows.total * self.points * channels * panels * tile.vectors
 
@@ -221,9 +219,7 @@ class Winograd(CpuOperation):
         addresses = body.array(int64, self.points, "addresses")
         with body.loop(side, "rolled") as i, body.loop(side, "unrolled") as j:
             y, x = top * self.m + i - self.padding[0], left * self.m + j - self.padding[1]
-            inside = all_of(map(within, (y, x), image.shape[1:3]))
-            pixel, zero = (as_integer(p) for p in (address_of(image.at(n, y, x, 0)), zeros))
-            body.store(addresses.at(i * side + j), select(inside, pixel, zero))
+            writer.list_address(addresses.at(i * side + j), image, (n, y, x, 0), zeros)
         body.call(
             _input_routine(self.m, self.tile.lanes), addresses, image.shape[-1], target, plane
         )
@@ -242,10 +238,6 @@ class Winograd(CpuOperation):
         with body.loop(m, "rolled", stop=tall) as i, body.loop(m, "rolled", stop=wide) as j:
             at, line = (n, top * m + i, left * m + j), pixels.moved((i * m + j) * width)
             store_line(writer, store, at, self.columns, strip.panel, width, line)
-
-
-def as_integer(pointer: Pointer) -> Expr:
-    return intrinsic("docc_address", pointer, dtype=int64)
 
 
 @cache

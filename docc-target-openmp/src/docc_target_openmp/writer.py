@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from docc.codegen.body import Body
-from docc.codegen.loops import Handle, Pointer, intrinsic
+from docc.codegen.loops import Handle, Pointer, address_of, intrinsic
 from docc.passes.implement import Planned
 from docc.runtime.memory import ALIGNMENT
 from docc.sdfg.dtypes import DType, int64
 from docc.sdfg.nodes import Field
-from docc.sdfg.scalar import Expr
+from docc.sdfg.scalar import Expr, Memlet, all_of, const, select, within
 from docc.sdfg.symbolic import Size, round_up, unflatten, volume
 from docc_target_openmp.cpu import Cpu
 
@@ -36,6 +36,21 @@ class Writer:
         address = intrinsic("docc_scratch", TEAM, self.scratch_bytes)
         self.scratch_bytes = self.scratch_bytes + round_up(count * dtype.bytes, ALIGNMENT)
         return self.body.pointer(address, dtype, name)
+
+    def zeros(self, dtype: DType, count: int) -> Pointer:
+        zeros = self.scratch(dtype, count, "zeros")
+        with self.body.loop(count, "simd") as i:
+            self.body.store(zeros.at(i), const(0, dtype))
+        return zeros
+
+    def list_address(self, entry: Memlet, image: Field, at: Sequence[Size], zeros: Pointer) -> None:
+        """Note where an element of [n, *pixels, c] lies. A pixel in the padding gets `zeros`."""
+        inside = all_of(map(within, at[1:-1], image.shape[1:-1]))
+        pixel, zero = (
+            intrinsic("docc_address", pointer, dtype=int64)
+            for pointer in (address_of(image.at(*at)), zeros)
+        )
+        self.body.store(entry, select(inside, pixel, zero))
 
     def share(self, count: Size, cycles: Size) -> tuple[Size, Size]:
         """The range of `count` items that falls to this thread. All take about `cycles`."""

@@ -31,7 +31,7 @@ from docc.sdfg.scalar import (
     stages,
 )
 from docc.sdfg.symbolic import Axis, hint, volume
-from docc.sdfg.terms import Term, Visit, rewrite, walk
+from docc.sdfg.terms import Term, Visit, replace_terms, rewrite, walk
 
 LARGEST_TASKLET = 160
 """In operators and loads. Past this, registers run out and compile time grows for no gain."""
@@ -87,15 +87,18 @@ def _inline(sdfg: SDFG, wanted: Callable[[Map, list[_Use]], bool]) -> SDFG:
         uses = [use for reader in computing.values() for use in _uses(reader, name)]
         if len(computing) < len(readers) or not _is_legal(producer, uses):
             continue
-        # A layout that was chosen for its readers must stay, and so must work that `prepare` can do.
+        # A layout chosen for its readers must stay, and so must work that `prepare` can do.
         placed = sdfg.containers[name].strides is not None
         ahead = name in constant and any(u.reader.target.container not in constant for u in uses)
         if _is_view(producer.value) and not placed:
             if any(use.is_operand and not isinstance(producer.value, Memlet) for use in uses):
                 continue
-        elif any(use.is_operand for use in uses) or (ahead and (placed or producer.reads)):
-            continue
-        elif (placed and not _computed_once(producer, uses)) or not wanted(producer, uses):
+        elif (
+            any(use.is_operand for use in uses)
+            or (ahead and (placed or producer.reads))
+            or (placed and not _computed_once(producer, uses))
+            or not wanted(producer, uses)
+        ):
             continue
         fused = {at: _inlined(producer, reader) for at, reader in computing.items()}
         if all(_length(node.value) <= LARGEST_TASKLET for node in fused.values()):
@@ -127,7 +130,7 @@ def _uses(reader: Map | Library, name: str) -> Iterator[_Use]:
             for stage in around:
                 loops = {v for v in stage.free | set(stage.axes) if isinstance(v, Axis)}
                 yield _Use(reader, access, _points(loops), is_operand, True)
-            outside = rewrite(root, lambda t, _: t.identity if t in around else None)
+            outside = replace_terms(root, {stage: stage.identity for stage in around})
             if access in memlets(outside):
                 yield _Use(reader, access, _points(set(axes)), is_operand, False)
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from docc.passes.attention import recognise_attention
 from docc.passes.epilogues import fuse_epilogues
 from docc.passes.fast_math import fold_scales, skip_rounding
 from docc.passes.inline import fuse_pointwise, fuse_reductions
@@ -25,6 +26,8 @@ def standard_pipeline(implement_library_nodes: Pass, fast_math: bool) -> list[Pa
         share_equal_nodes,
         fuse_pointwise,
         fuse_epilogues,
+        recognise_attention,
+        remove_dead_nodes,
         fuse_reductions,
         fold_scales,
         implement_library_nodes,
@@ -36,7 +39,8 @@ def standard_pipeline(implement_library_nodes: Pass, fast_math: bool) -> list[Pa
         remove_dead_nodes,
         choose_layouts,
     ]
-    return [step for step in passes if fast_math or step not in (fold_scales, skip_rounding)]
+    inexact = (recognise_attention, fold_scales, skip_rounding)
+    return [step for step in passes if fast_math or step not in inexact]
 
 
 def run_passes(sdfg: SDFG, passes: Sequence[Pass], observe: Observer) -> SDFG:

@@ -95,11 +95,16 @@ class Attention(Operation):
 
     The operands are q [*batch, l, e], k [*batch, s, e], v [*batch, s, f] and, if there is one, a
     float bias [*batch, l, s]. With `causal`, query i sees the keys up to i. A query whose scores are
-    all -inf gives zeros.
+    all -inf gives zeros if `safe`, and otherwise NaN, as a plain softmax does.
     """
 
     scale: float
     causal: bool
+    safe: bool = True
+
+    def share(self, peak: Expr, total: Expr) -> Expr:
+        """The factor that normalises a query's weights, given their sum and its highest score."""
+        return select(equal(peak, -math.inf), 0, 1 / total) if self.safe else 1 / total
 
     def score(self, product: Expr, bias: Field | None, at: Sequence[Size]) -> Expr:
         value = product * self.scale
@@ -122,7 +127,7 @@ class Attention(Operation):
             peak = reduce("max", [key], scores.at(*at[:-1], key))
             total = reduce("add", [key], op("exp", scores.at(*at[:-1], key) - peak))
             share = op("exp", scores.at(*at) - peak) * (1 / total)
-            return select(equal(peak, -math.inf), 0, share)
+            return select(equal(peak, -math.inf), 0, share) if self.safe else share
 
         weights = graph.store(Field.of(shape, weight)).field
         return graph.call(Matmul(), [weights, v], (*shape[:-1], v.shape[-1]), wide)

@@ -1,0 +1,75 @@
+"""Time docc beside eager, Inductor, ONNX Runtime and OpenVINO: python benchmarks/compare.py"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+import cpuinfo
+import torch
+from models import MODELS, load
+from peers import contenders
+from timing import interleaved
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; all by default")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--json", type=Path, help="also write the times here, for chart.py")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(MODELS):
+        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+    torch.set_num_threads(arguments.threads)
+    peak = fma_peak(arguments.threads)
+    cpu = cpuinfo.get_cpu_info()["brand_raw"]
+    print(f"{cpu}, {arguments.threads} threads, FMA peak {peak / 1e9:.0f} GFLOP/s\n")
+
+    results: dict[str, dict[str, float]] = {}
+    for name in arguments.models or MODELS:
+        model, x = load(name)
+        flops = direct_flops(model, x)
+        with torch.no_grad():
+            times = results[name] = interleaved(contenders(model, x), arguments.rounds)
+        if len(results) == 1:
+            print("| ms |", " | ".join(times), "| fastest peer / docc | share of peak |")
+            print("| --- " * (len(times) + 3) + "|")
+        cells = [f"{seconds * 1e3:.3g}" for seconds in times.values()]
+        cells += [f"{speedup(times):.2f}", f"{flops / times['docc'] / peak:.0%}"]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print(f"\ngeometric mean: {statistics.geometric_mean(map(speedup, results.values())):.2f}")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
+
+
+def speedup(times: dict[str, float]) -> float:
+    return min(seconds for name, seconds in times.items() if name != "docc") / times["docc"]
+
+
+def direct_flops(model: torch.nn.Module, x: torch.Tensor) -> int:
+    """Of the products and direct convolutions. Winograd does fewer, and so can pass 100%."""
+    # The counter does not look into the fused attention of the CPU.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(x)
+    return counter.get_total_flops()
+
+
+def fma_peak(threads: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = Path(folder, "peak"), Path(__file__).with_name("peak.c")
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+        subprocess.run(["gcc", *flags, source, "-o", program], check=True)
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+        return float(subprocess.check_output([program], env=environment))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Each way to run a model, set up as its makers advise for float32 latency."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import onnxruntime
+import openvino
+import torch
+
+Call = Callable[[], object]
+
+
+def contenders(model: torch.nn.Module, x: torch.Tensor) -> dict[str, Call]:
+    """docc and then its peers, each ready to run. Call this under `torch.no_grad()`."""
+    torch.compiler.reset()
+    docc = torch.compile(model, backend="docc", dynamic=False, options={"fallback": "error"})
+    expected = model(x)
+    error = float((docc(x) - expected).abs().max() / expected.abs().max())
+    if not error < 1e-4:
+        raise SystemExit(f"docc differs from eager by {error:.1e} of the largest output")
+    inductor = torch.compile(model, dynamic=False, options={"freezing": True})
+    inductor(x)
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "model.onnx")
+        torch.onnx.export(model, (x,), file, verbose=False)
+        return {
+            "docc": lambda: docc(x),
+            "eager": lambda: model(x),
+            "Inductor": lambda: inductor(x),
+            "ONNX Runtime": _onnx_runtime(file, x),
+            "OpenVINO": _openvino(file, x),
+        }
+
+
+def _onnx_runtime(file: Path, x: torch.Tensor) -> Call:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    inputs = {session.get_inputs()[0].name: x.numpy()}
+    return lambda: session.run(None, inputs)
+
+
+def _openvino(file: Path, x: torch.Tensor) -> Call:
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # It would take bfloat16 where the CPU has it.
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
+    inputs = [x.numpy()]
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)

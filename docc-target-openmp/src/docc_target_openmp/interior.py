@@ -1,0 +1,86 @@
+"""The innermost loop of a map, with the guards of padding taken out of its middle.
+
+    for i < 226: y[i] = x[i - 1 if 0 <= i - 1 < 224]
+
+becomes
+
+    for 1 <= i < 225: y[i] = x[i - 1]
+    for the i before and after those: y[i] = x[i - 1 if 0 <= i - 1 < 224]
+
+Compilers turn a guarded load into a masked or a scalar one, which is several times slower.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from docc.codegen.body import Body
+from docc.sdfg.scalar import (
+    TRUE,
+    Expr,
+    Memlet,
+    Op,
+    as_size,
+    may_fault,
+    memlets,
+    select,
+    stages,
+)
+from docc.sdfg.symbolic import Axis, Size, coefficient, larger, smaller
+from docc.sdfg.terms import replace_terms, substitute
+
+Stores = Sequence[tuple[Memlet, Expr]]
+
+
+def write_innermost(body: Body, lane: Axis, count: Size, stores: Stores) -> None:
+    """Do the stores for each value of `lane` below `count`."""
+    values = [value for _, value in stores]
+    reductions = stages(*values)
+    kind = "serial" if any(lane in stage.free for stage in reductions) else "simd"
+
+    def loop(start: Size, stop: Size, holding: Sequence[Expr]) -> None:
+        with body.loop(lane.extent, kind, start=start, stop=stop) as position:
+            for target, value in stores:
+                known = replace_terms(value, dict.fromkeys(holding, TRUE))
+                body.store(*(substitute(term, {lane: position}) for term in (target, known)))
+
+    guards = (part for access in memlets(*values) for part in _conjuncts(access.guard))
+    slacks = {guard: slack for guard in guards if (slack := _slack(guard, lane)) is not None}
+    if not slacks or reductions or may_fault(*values):
+        loop(0, count, [])
+        return
+
+    low: Size = 0
+    high, steady = count, TRUE
+    for guard, (base, step) in slacks.items():
+        if step > 0:
+            low = larger(low, -(base // step))
+        elif step < 0:
+            high = smaller(high, base // -step + 1)
+        else:
+            steady = steady & guard
+    low = body.size(smaller(low, count), lane.extent + 1, "low")
+    high = body.size(select(steady, larger(high, low), low), lane.extent + 1, "high")
+    loop(low, high, list(slacks))
+    with body.loop(2, "rolled", "side") as side:
+        loop(side * high, low + side * (count - low), [])
+
+
+def _conjuncts(guard: Expr) -> Iterator[Expr]:
+    if isinstance(guard, Op) and guard.name == "and":
+        for operand in guard.operands:
+            yield from _conjuncts(operand)
+    else:
+        yield guard
+
+
+def _slack(guard: Expr, lane: Axis) -> tuple[Size, int] | None:
+    """`base` and `step` such that the guard says `base + step * lane >= 0`."""
+    if not isinstance(guard, Op) or guard.name not in ("lt", "le"):
+        return None
+    left, right = map(as_size, guard.operands)
+    if left is None or right is None:
+        return None
+    slack = right - left - int(guard.name == "lt")
+    step = coefficient(slack, lane)
+    return (slack - step * lane, step) if isinstance(step, int) else None
