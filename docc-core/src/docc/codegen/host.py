@@ -39,6 +39,10 @@ class Scheduler(ABC):
         The kernels' scratch memory starts `scratch` bytes into the workspace.
         """
 
+    def flag(self, body: Body, address: Expr) -> Expr:
+        """Write host code that reads a bool which earlier kernels have computed."""
+        return intrinsic("docc_flag", address, dtype=boolean)
+
 
 @dataclass(frozen=True)
 class Module:
@@ -125,7 +129,7 @@ class _Entry:
             self.write(inner, {c.name: frame.addresses[name] for c, name in passed}, frame.top)
 
         def flag(name: str) -> Expr:
-            return intrinsic("docc_flag", frame.addresses[name], dtype=boolean)
+            return self.scheduler.flag(self.body, frame.addresses[name])
 
         match node:
             case Extern():

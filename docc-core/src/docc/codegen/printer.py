@@ -30,6 +30,8 @@ class Dialect:
     spaces: Mapping[str, str]
     """What precedes an array, for each kind of storage."""
     restrict: str = "restrict"
+    index: DType = int64
+    """The type of axes. A narrower one is for functions whose every index is known to fit."""
 
 
 C = Dialect(
@@ -41,7 +43,7 @@ C = Dialect(
 
 def print_prototype(function: Function, dialect: Dialect) -> str:
     restrict = f"{dialect.restrict} " if dialect.restrict else ""
-    parameters = ", ".join(_declaration(name, restrict) for name in function.parameters)
+    parameters = ", ".join(_declaration(name, dialect, restrict) for name in function.parameters)
     result = "void" if function.result is None else _type(function.result)
     qualifiers = dialect.qualifiers.get(function.kind, "")
     return f"{qualifiers} {result} {function.name}({parameters or 'void'})".lstrip()
@@ -68,7 +70,8 @@ def _statement(statement: loops.Statement, dialect: Dialect) -> Iterator[str]:
             if kind in dialect.pragmas:
                 yield dialect.pragmas[kind]
             advance = f"{axis}++" if step == 1 else f"{axis} += {_bare(step)}"
-            head = f"for (int64_t {axis} = {_bare(start)}; {axis} < {_bare(stop)}; {advance})"
+            first = f"{_declaration(axis, dialect)} = {_bare(start)}"
+            head = f"for ({first}; {axis} < {_bare(stop)}; {advance})"
             yield from _braced(head, body, dialect)
         case loops.Repeat(body):
             yield from _braced("for (;;)", body, dialect)
@@ -81,9 +84,9 @@ def _statement(statement: loops.Statement, dialect: Dialect) -> Iterator[str]:
         case loops.Return(value):
             yield f"return {_bare(value)};"
         case loops.Let(Pointer() as name, value):
-            yield f"{_declaration(name)} = ({_type(name.dtype)} *){_spell(value)};"
+            yield f"{_declaration(name, dialect)} = ({_type(name.dtype)} *){_spell(value)};"
         case loops.Let(name, value):
-            yield f"{_declaration(name)} = {_bare(value)};"
+            yield f"{_declaration(name, dialect)} = {_bare(value)};"
         case loops.Assign(target, value) | loops.Store(target, value):
             yield f"{_spell(target)} = {_bare(value)};"
         case loops.Array(pointer, count, space):
@@ -98,12 +101,13 @@ def _type(dtype: DType) -> str:
     return {"bool": "bool", "float32": "float", "float64": "double"}.get(dtype.name, f"{dtype}_t")
 
 
-def _declaration(name: Name, restrict: str = "") -> str:
+def _declaration(name: Name, dialect: Dialect, restrict: str = "") -> str:
     if isinstance(name, Pointer):
         return f"{_type(name.dtype)} *{restrict}{name.buffer}"
     if isinstance(name, Handle):
         return f"{name.type} {name.name}".replace("* ", "*")
-    return f"{_type(name.dtype if isinstance(name, Var) else int64)} {_spell(name)}"
+    integer = dialect.index if isinstance(name, Axis) else int64
+    return f"{_type(name.dtype if isinstance(name, Var) else integer)} {_spell(name)}"
 
 
 def _bare(term: Any) -> str:
@@ -177,7 +181,8 @@ def _load(access: Memlet) -> str:
         text = f"*({_type(access.dtype)} *)&{text}"
     if access.guard is TRUE:
         return text
-    return f"({_spell(access.guard)} ? {text} : ({_type(access.dtype)})0)"
+    zero = "{0}" if access.dtype.lanes > 1 else "0"
+    return f"({_spell(access.guard)} ? {text} : ({_type(access.dtype)}){zero})"
 
 
 def _is_promoted(term: Op) -> bool:

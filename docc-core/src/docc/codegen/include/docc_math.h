@@ -13,7 +13,9 @@
 
 #define DOCC_INFINITY __builtin_inff()
 #define DOCC_NAN __builtin_nanf("")
+#ifndef docc_bitcast /* C++ needs another way. */
 #define docc_bitcast(from, to, value) (((union { from a; to b; }){value}).b)
+#endif
 
 /* Half precision is held as its bits. */
 typedef uint16_t docc_float16, docc_bfloat16;
@@ -114,7 +116,7 @@ DOCC_INLINE docc_float16 docc_float32_to_float16(float x) {
 DOCC_FLOAT(float32, float)
 DOCC_FLOAT(float64, double)
 
-#if defined __FMA__ || !defined __x86_64__
+#if defined __FMA__ || defined DOCC_HAS_FMA || !defined __x86_64__
 #define docc_fma_float32 __builtin_fmaf
 #define docc_fma_float64 __builtin_fma
 #else
