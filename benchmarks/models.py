@@ -58,3 +58,13 @@ def load(name: str) -> Case:
     torch.manual_seed(0)
     model, example = MODELS[name]()
     return model.eval(), example
+
+
+def language_model(dtype: torch.dtype) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+    """SmolLM2 with its real weights, so that tokens can be compared, and a prompt for it."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    chat = [{"role": "user", "content": "Explain what a compiler does."}]
+    prompt = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval(), dict(prompt)

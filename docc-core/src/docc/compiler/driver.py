@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from docc.compiler.cache import cached, digest
 from docc.compiler.debug import Debugger
 from docc.compiler.options import Options
 from docc.compiler.toolchain import Unit
+from docc.errors import DoccWarning
 from docc.passes import implement
 from docc.passes.implement import Chooser, Plan, Site
 from docc.passes.pipeline import Observer, run_passes, standard_pipeline
@@ -66,11 +68,7 @@ def compile_sdfg(
 ) -> Compiled:
     """Build the SDFG for `target`, unless the cache has it. Weights play no part in either."""
     options = options or Options()
-    choose = implement.cheapest
-    if options.tune:
-        from docc.compiler.tuning import Tuner
-
-        choose = Tuner(target).choose
+    choose = _tuner(target, options) if options.tune else implement.cheapest
     fingerprints = [target.fingerprint(), *(extra.fingerprint() for extra in linked)]
     key = digest(repr(sdfg), repr(options), target.name, *fingerprints)
     debugger = Debugger(f"{sdfg.name}-{key[:8]}")
@@ -86,13 +84,35 @@ def compile_sdfg(
         return optimise(sdfg, target, options.math == "fast", choose, observe)
 
     folder, cache_hit = cached(key, lambda draft: _build(optimised(), target, linked, draft))
-    signature = Signature.from_json(json.loads((folder / "signature.json").read_text("utf-8")))
-    compiled = Compiled(target, folder, signature, cache_hit)
+    compiled = _opened(target, folder, cache_hit)
     if debugger.dumps:
         if cache_hit:
             optimised()
         debugger.dump("source.c", compiled.source)
     return compiled
+
+
+def _tuner(target: Target, options: Options) -> Chooser:
+    if target.device != "cpu":
+        message = f"tune=True times CPU targets only. {target.name!r} keeps to its cost model."
+        warnings.warn(message, DoccWarning, stacklevel=3)
+        return implement.cheapest
+    from docc.compiler.tuning import Tuner
+
+    def build_trial(sdfg: SDFG, choose: Chooser, way: str) -> Compiled:
+        def fill(draft: Path) -> None:
+            result = optimise(sdfg, target, options.math == "fast", choose, lambda *_: None)
+            _build(result, target, (), draft)
+
+        key = digest(repr(sdfg), options.math, way, target.name, target.fingerprint())
+        return _opened(target, *cached(key, fill))
+
+    return Tuner(target, build_trial).choose
+
+
+def _opened(target: Target, folder: Path, cache_hit: bool) -> Compiled:
+    signature = Signature.from_json(json.loads((folder / "signature.json").read_text("utf-8")))
+    return Compiled(target, folder, signature, cache_hit)
 
 
 def optimise(

@@ -1,0 +1,153 @@
+"""The tiled matrix product and the convolutions, against the interpreter."""
+
+from random import Random
+
+import numpy as np
+import pytest
+
+from docc.ops import activations, convolution, products, views
+from docc.passes import implement
+from docc.sdfg import interpret
+from docc.sdfg.dtypes import bfloat16, float16, float32, float64
+from docc.testing import random_inputs
+
+DTYPES = [float32] * 5 + [float64, bfloat16, float16]
+
+
+def insist_on(monkeypatch, name):
+    def choose(site, plans):
+        return next(plan for plan in plans if plan.name.startswith(name))
+
+    monkeypatch.setattr(implement, "cheapest", choose)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_matmul(program, seed):
+    random = Random(seed)
+    for _ in range(5):
+        dtype = random.choice(DTYPES)
+        m, k, n = (random.choice([1, 2, 3, 7, 16, 33, 65, 130, 301]) for _ in range(3))
+        batch = random.choice([(), (), (3,), (2, 1)])
+        m, k, n = (program.symbol(x) if random.random() < 0.25 else x for x in (m, k, n))
+        a = program.input(*batch, m, k, dtype=dtype)
+        if random.random() < 0.5:
+            b = views.transpose(program.parameter(n, k, dtype=dtype))
+        else:
+            b = program.input(*batch, k, n, dtype=dtype)
+        y = products.matmul(a, b)
+        if random.random() < 0.7:
+            y = activations.relu(y + program.parameter(n, dtype=dtype))
+        program.output(views.transpose(y, -1, -2) if random.random() < 0.3 else y)
+    assert "TiledMatmul" in program.check()
+
+
+def test_a_product_over_nothing_is_zero(program):
+    k = program.symbol(0, low=0)
+    program.output(program.input(5, k) @ program.input(k, 20))
+    program.check()
+
+
+def add_conv(program, random, channels, filters, groups, window, dtype=float32, **steps):
+    dilation = steps.get("dilation", 1)
+    sizes = [
+        (k - 1) * dilation + random.choice([1, 2, 5, 9, 17][: 7 - len(window)]) for k in window
+    ]
+    if random.random() < 0.3:
+        sizes[-1] = program.symbol(sizes[-1], low=(window[-1] - 1) * dilation + 1)
+    batch = random.choice([1, 1, 2])
+    shape = (program.symbol(batch) if random.random() < 0.2 else batch, channels, *sizes)
+    order = random.choice([None, [0, *range(2, len(shape)), 1]])
+    x = program.input(*shape, dtype=dtype, order=order)
+    weight = program.parameter(filters, channels // groups, *window, dtype=dtype)
+    y = convolution.conv(x, weight, program.parameter(filters, dtype=dtype), groups=groups, **steps)
+    if random.random() < 0.5:
+        y = activations.relu(y + program.input(*y.shape, dtype=dtype))
+    program.output(y)
+
+
+def random_steps(random):
+    choices = {"stride": [1, 1, 2, 3], "padding": [0, 1, 3], "dilation": [1, 1, 2]}
+    return {name: random.choice(values) for name, values in choices.items()}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_direct_convolution(program, seed, monkeypatch):
+    insist_on(monkeypatch, "direct")
+    random = Random(seed)
+    for _ in range(4):
+        groups, rank = random.choice([1, 1, 2, 3]), random.choice([1, 2, 2, 3])
+        channels = groups * random.choice([2, 3, 17, 70][: 5 - rank])
+        filters = groups * random.choice([1, 5, 16, 35])
+        window = [random.choice([1, 2, 3]) for _ in range(rank)]
+        dtype = random.choice(DTYPES)
+        add_conv(program, random, channels, filters, groups, window, dtype, **random_steps(random))
+    program.check()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_depthwise_convolution(program, seed):
+    random = Random(seed)
+    for channels, multiplier in [(random.choice([16, 21, 40]), 1), (270, 1), (33, 1), (3, 2)]:
+        rank = random.choice([1, 2, 2, 3]) if channels < 100 else 2
+        window = [random.choice([1, 3, 4, 7][: 6 - rank]) for _ in range(rank)]
+        settings = {"dtype": random.choice(DTYPES), **random_steps(random)}
+        add_conv(program, random, channels, channels * multiplier, channels, window, **settings)
+    assert program.check().count("Depthwise") == 3
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("m", [2, 4])
+def test_winograd(program, seed, m, monkeypatch):
+    insist_on(monkeypatch, f"winograd {m}")
+    random = Random(seed * 8 + m)
+    for _ in range(3):
+        channels, filters = random.choice([16, 32, 48]), random.choice([1, 16, 23, 80])
+        add_conv(program, random, channels, filters, 1, [3, 3], padding=random.choice([0, 1, 2]))
+    assert program.check().count(f"Winograd(m={m}") == 3
+
+
+def test_strict_math_has_no_winograd(program):
+    x, weight = program.input(1, 32, 24, 24), program.parameter(32, 32, 3, 3)
+    program.output(convolution.conv(x, weight))
+    assert "Winograd" in program.check(threads=[2])
+    assert "Winograd" not in program.check(threads=[2], math="strict")
+
+
+def test_a_team_of_64_shares_every_kind_of_kernel(program):
+    x = program.input(1, 16, 30, 30)
+    x = convolution.conv(x, program.parameter(32, 16, 3, 3), padding=1)
+    x = convolution.conv(x, program.parameter(32, 1, 3, 3), stride=2, groups=32)
+    x = views.reshape(convolution.conv(x, program.parameter(70, 32, 1, 1)), (70, 196))
+    program.output(x @ program.parameter(196, 130))
+    program.check(threads=[63, 64])
+
+
+def test_planned_operations_expand_to_what_they_replace(program):
+    x = convolution.conv(program.input(1, 16, 8, 8), program.parameter(16, 16, 3, 3), padding=1)
+    x = convolution.conv(x, program.parameter(16, 1, 3, 3), stride=2, groups=16)
+    q = views.reshape(x, (1, 16, 9)) @ program.parameter(9, 20)
+    program.output(products.attention(q, q * 0.01, q))
+    optimised, inputs = program.optimised(), [x / 4 for x in random_inputs(program.sdfg)]
+    for name in ("Winograd", "Depthwise", "TiledMatmul", "TiledAttention"):
+        assert name in repr(optimised)
+    (got,), (wanted,) = (interpret(sdfg, inputs) for sdfg in (optimised, program.sdfg))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+def test_tuning_remembers_its_winners(program, monkeypatch):
+    from docc.compiler.tuning import Tuner
+
+    x, weight = program.input(1, 16, 12, 12), program.parameter(32, 16, 3, 3)
+    program.output(convolution.conv(x, weight))
+    timed = []
+    measure = Tuner._time
+
+    def favour_the_smaller_winograd(self, sdfg, name):
+        timed.append(name)
+        return measure(self, sdfg, name) + (name != "winograd 2") * 1000
+
+    monkeypatch.setattr(Tuner, "_time", favour_the_smaller_winograd)
+    assert "Winograd(m=2" in program.check(tune=True)
+    program.output(x + 1)
+    assert "Winograd(m=2" in program.check(tune=True)
+    assert len(timed) == len(set(timed)) == 4
