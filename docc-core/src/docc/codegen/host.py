@@ -14,7 +14,7 @@ from functools import reduce
 from docc.codegen import loops
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Handle, intrinsic
-from docc.codegen.tasks import Kernel, Launch, Task, task_of
+from docc.codegen.tasks import Kernel, Launch, Task, task_of, with_symbols
 from docc.passes.memory import plan_memory
 from docc.sdfg.dtypes import boolean, int32, int64
 from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, positions
@@ -158,16 +158,16 @@ class _Entry:
             self._check(self.scheduler.launch(self.body, launches, frame.top))
 
     def _launch_of(self, frame: _Frame, node: Map | Library) -> Launch:
-        task, names = task_of(node, frame.sdfg.containers)
+        task, names, symbols = task_of(node, frame.sdfg.containers)
         if task not in self.kernels:
             kind = type(node.operation).__name__.lower() if isinstance(node, Library) else "map"
             kernel = self.scheduler.kernel(task, f"{kind}_{len(self.kernels)}")
             function = replace(kernel.function, comment=print_node(task.node))
             self.kernels[task] = replace(kernel, function=function)
-        kernel = self.kernels[task]
+        kernel = with_symbols(self.kernels[task], dict(zip(task.symbols, symbols, strict=True)))
         self.scratches[kernel.scratch] = None
         self.timers.append(f"{kernel.function.name} {list(node.shape)} {' '.join(node.origin)}")
-        arguments = (*(frame.addresses[name] for name in names), *task.symbols)
+        arguments = (*(frame.addresses[name] for name in names), *symbols)
         return Launch(kernel, arguments, len(self.timers) - 1 if self.timed else None)
 
     def _check(self, call: Expr) -> None:

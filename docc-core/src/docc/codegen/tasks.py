@@ -1,12 +1,13 @@
-"""A node as a target's scheduler sees it: flat buffers, numbered in order of use.
+"""A node as a target's scheduler sees it: flat buffers and symbols, numbered in order.
 
-Nodes that differ only in their containers' names give equal tasks, and so share one kernel.
+Nodes that differ only in the names of those give equal tasks, and so share one kernel.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, TypeVar
 
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer
@@ -15,7 +16,9 @@ from docc.sdfg.nodes import Container, Library, Map
 from docc.sdfg.reindex import recombined
 from docc.sdfg.scalar import Expr, Memlet, may_fault, memlet
 from docc.sdfg.symbolic import Size, Symbol
-from docc.sdfg.terms import Term, Visit, replace_terms, rewrite
+from docc.sdfg.terms import Term, Visit, replace_terms, rewrite, substitute
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Kernel:
+    """Its sizes are in the task's symbols. In a launch they are in those of the graph."""
+
     function: Function
     scratch: Size = 0
     """The bytes of workspace that each thread needs."""
@@ -52,8 +57,10 @@ class Launch:
     """Its place in `docc_call.seconds`."""
 
 
-def task_of(node: Map | Library, containers: Mapping[str, Container]) -> tuple[Task, list[str]]:
-    """The task, and the container behind each of its buffers."""
+def task_of(
+    node: Map | Library, containers: Mapping[str, Container]
+) -> tuple[Task, list[str], tuple[Symbol, ...]]:
+    """The task, the container behind each of its buffers, and the symbol behind each of its own."""
     names = [*node.writes, *node.reads]
     renamed = {name: f"in{n}" if n else "out" for n, name in enumerate(names)}
 
@@ -65,7 +72,24 @@ def task_of(node: Map | Library, containers: Mapping[str, Container]) -> tuple[T
 
     flat = node.rewritten(lambda term: rewrite(term, flatten))
     buffers = tuple(Pointer(renamed[name], 0, containers[name].dtype) for name in names)
-    return Task(flat, buffers, symbols_of(flat)), names
+    symbols = symbols_of(flat)
+    own = {s: Symbol(f"n{n}", s.low, s.high, s.multiple_of, s.hint) for n, s in enumerate(symbols)}
+    return Task(with_symbols(flat, own), buffers, tuple(own.values())), names, symbols
+
+
+def with_symbols(record: T, symbols: Mapping[Symbol, Symbol]) -> T:
+    """A node or a kernel with other symbols in all its sizes. A function keeps its own."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Term):
+            return substitute(value, symbols)
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        if is_dataclass(value) and not isinstance(value, Function | type):
+            return replace(value, **{f.name: visit(getattr(value, f.name)) for f in fields(value)})
+        return value
+
+    return visit(record) if symbols else record  # type: ignore[no-any-return]
 
 
 def write_result(body: Body, node: Library, at: Sequence[Size], result: Expr) -> None:
