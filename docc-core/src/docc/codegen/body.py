@@ -214,7 +214,8 @@ class Body:
                 # A failed lookup goes on with index 0, which an empty dimension does not have.
                 extents = [t.extent for t in walk(*term.indices) if isinstance(t, Lookup)]
                 guard = term.guard & all_of(op("lt", 0, extent) for extent in extents)
-                return memlet(term.container, map(visit, term.indices), term.dtype, visit(guard))
+                indices = [visit(i) for i in term.indices]  # Checked even if nothing is loaded.
+                return memlet(term.container, indices, term.dtype, visit(guard))
             case Op() if term.name in FAULTING:
                 dividend, divisor = map(visit, term.operands)
                 if not isinstance(divisor, Const) or divisor.value == 0:

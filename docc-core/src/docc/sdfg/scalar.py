@@ -354,7 +354,10 @@ def reduce(name: str, axes: Iterable[Axis], body: Expr) -> Expr:
     stage = Reduce(name, tuple(axis for axis in axes if axis.extent != 1), body, body.dtype)
     if any(axis.extent == 0 for axis in axes):
         return stage.identity
-    return stage if stage.axes else body
+    if stage.axes:
+        return stage
+    # A sum starts from +0.0, which a single term of -0.0 does not change.
+    return body + 0.0 if name == "add" and body.dtype.is_float else body
 
 
 def fresh_axes(shape: Sequence[Size], *in_use: object) -> tuple[Axis, ...]:
