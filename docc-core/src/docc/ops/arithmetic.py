@@ -138,6 +138,7 @@ minimum = rounded(partial(op, "min"))
 fmax = rounded(lambda a, b: select(is_nan(a) | (a < b), b, a))
 fmin = rounded(lambda a, b: select(is_nan(a) | (b < a), b, a))
 clamp = rounded(clamped)
+angle = floating(lambda x: select(is_nan(x), x, cast(x < 0, x.dtype) * math.pi))
 copysign = floating(partial(op, "copysign"))
 
 

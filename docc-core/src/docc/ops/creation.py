@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from docc.ops.tensor import Scalar, Tensor, formula
 from docc.sdfg import Graph
 from docc.sdfg.dtypes import DType, float32, float64, int64
-from docc.sdfg.scalar import Expr, as_expr, cast, equal, index, select
+from docc.sdfg.scalar import Expr, as_expr, cast, equal, index, select, widen
 from docc.sdfg.symbolic import Size, Sym
 
 
@@ -35,13 +35,21 @@ def arange(
 
 
 def linspace(graph: Graph, start: Scalar, end: Scalar, count: Size, dtype: DType) -> Tensor:
-    """Each half counts from its own end, so that both ends are exact."""
-    exact = dtype.arithmetic if dtype.is_float else float64
-    first, last = (cast(scalar(value, dtype), exact) for value in (start, end))
+    """Each half counts from its own end, so that both ends are exact.
+
+    As in PyTorch, half precision is rounded at every turn.
+    """
+    held = dtype if dtype.is_float else float64
+
+    def rounded(value: Scalar) -> Expr:
+        return widen(scalar(value, held))
+
+    first, last = (rounded(scalar(value, dtype)) for value in (start, end))
 
     def element(i: Size) -> Expr:
-        step = (last - first) / (count - 1)
-        value = select(index(i) < count // 2, first + step * i, last - step * (count - 1 - i))
+        step = rounded(rounded(last - first) / rounded(count - 1))
+        up, down = (rounded(step * rounded(steps)) for steps in (i, count - 1 - i))
+        value = select(index(i) < count // 2, first + up, last - down)
         return select(equal(count, 1), first, value)
 
     return formula(graph, [count], element, dtype)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from docc.errors import GraphError
 from docc.ops.creation import scalar
 from docc.ops.promotion import broadcast_shapes, result_type
-from docc.ops.tensor import Element, Operand, Tensor
+from docc.ops.tensor import Element, Operand, Tensor, differ
 from docc.ops.views import expand
 from docc.sdfg import Shape
-from docc.sdfg.dtypes import DType, boolean, float32
-from docc.sdfg.scalar import Expr, bitcast, cast, select, widen
+from docc.sdfg.dtypes import DTYPES, DType, boolean, float32, uint64
+from docc.sdfg.scalar import Expr, bitcast, cast, op, select, widen
 from docc.sdfg.symbolic import Size
 
 Formula = Callable[..., Expr]
@@ -96,7 +96,22 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 
 
 def reinterpret(x: Tensor, dtype: DType) -> Tensor:
-    """The same bits, as another type of the same size."""
-    if x.dtype.bytes != dtype.bytes or (dtype is boolean) != (x.dtype is boolean):
+    """The same bytes, lowest first, as another type. The last dimension changes to fit."""
+    old, new = x.dtype.bytes, dtype.bytes
+    resizable = x.rank and not differ(x.shape[-1] * old % new, 0)
+    if (dtype is boolean) != (x.dtype is boolean) or (old != new and not resizable):
         raise GraphError(f"cannot read the bits of {x} as {dtype}")
-    return x.map(x.shape, lambda *at: bitcast(x.at(*at), dtype), dtype)
+    if old == new:
+        return x.map(x.shape, lambda *at: bitcast(x.at(*at), dtype), dtype)
+
+    def element(*at: Size) -> Expr:
+        def bits(column: Size) -> Expr:
+            return cast(bitcast(x.at(*at[:-1], column), DTYPES[f"uint{8 * old}"]), uint64)
+
+        first, offset = at[-1] * new // old, at[-1] * new % old
+        word = op("shr", bits(first), 8 * offset)
+        for part in range(1, new // old):
+            word = word | op("shl", bits(first + part), 8 * old * part)
+        return bitcast(cast(word, DTYPES[f"uint{8 * new}"]), dtype)
+
+    return x.map((*x.shape[:-1], x.shape[-1] * old // new), element, dtype)

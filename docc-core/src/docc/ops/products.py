@@ -55,10 +55,12 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: Scalar = 1, alpha: Scalar = 
     addend = expand(bias, product.shape)
 
     def element(*at: Size) -> Expr:
-        value = product.at(*at) * scalar(alpha, wide)
-        if isinstance(beta, int | float) and beta == 0:
-            return value
-        return value + cast(addend.at(*at), wide) * scalar(beta, wide)
+        terms = [
+            cast(x.at(*at), wide) * scalar(factor, wide)
+            for x, factor in ((product, alpha), (addend, beta))
+            if factor != 0
+        ]
+        return sum(terms[1:], terms[0]) if terms else const(0, wide)
 
     return a.map(product.shape, element)
 

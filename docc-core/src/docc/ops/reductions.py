@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from docc.errors import GraphError
+from docc.errors import GraphError, UnsupportedError
 from docc.ops.arithmetic import is_infinite, is_nan
 from docc.ops.creation import scalar
 from docc.ops.pointwise import converted
 from docc.ops.tensor import Scalar, Tensor
-from docc.sdfg.dtypes import DType, boolean, float32, int64
+from docc.sdfg.dtypes import DType, boolean, float32, float64, int64
 from docc.sdfg.scalar import Expr, cast, equal, fresh_axes, index, op, reduce, select
 from docc.sdfg.symbolic import Axis, Size, dense_strides, flatten, volume
 
@@ -59,6 +59,20 @@ class Fiber:
         peak = self.fold("max")
         shift = select(is_infinite(peak), 0, peak)
         return op("log", self.sum(op("exp", self.value - shift))) + shift
+
+    def norm(self, order: float) -> Expr:
+        if not isinstance(order, int | float):
+            raise UnsupportedError("the order of a norm must be known at compile time")
+        size = op("abs", self.value)
+        if math.isinf(order):
+            return op("max", self.fold("max" if order > 0 else "min", size), 0)
+        if order == 0:
+            return self.sum(cast(op("ne", size, 0), size.dtype))
+        if order == 1:
+            return self.sum(size)
+        if order == 2:
+            return op("sqrt", self.sum(self.value * self.value))
+        return op("pow", self.sum(op("pow", size, order)), 1 / order)
 
 
 def reduction(
@@ -137,20 +151,25 @@ def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _first_extreme("min", x, dim, keepdim)
 
 
-def _variance(fiber: Fiber, correction: Scalar) -> Expr:
-    dtype = fiber.value.dtype
-    freedom = op("max", scalar(fiber.count, dtype) - scalar(correction, dtype), 0)
-    return fiber.squared_deviations() / freedom
+def _spread(x: Tensor, dims: Dims, correction: Scalar, keepdim: bool, root: bool) -> Tensor:
+    """As in PyTorch, float32 is widened: its mean may be rounded by more than the data varies."""
+
+    def body(fiber: Fiber) -> Expr:
+        dtype = fiber.value.dtype
+        freedom = op("max", scalar(fiber.count, dtype) - scalar(correction, dtype), 0)
+        variance = fiber.squared_deviations() / freedom
+        return op("sqrt", variance) if root else variance
+
+    x = as_floats(x)
+    return reduction(x if x.dtype.is_half else converted(x, float64), dims, keepdim, body, x.dtype)
 
 
 def var(x: Tensor, dims: Dims = None, correction: Scalar = 1, keepdim: bool = False) -> Tensor:
-    return reduction(as_floats(x), dims, keepdim, lambda fiber: _variance(fiber, correction))
+    return _spread(x, dims, correction, keepdim, root=False)
 
 
 def std(x: Tensor, dims: Dims = None, correction: Scalar = 1, keepdim: bool = False) -> Tensor:
-    return reduction(
-        as_floats(x), dims, keepdim, lambda fiber: op("sqrt", _variance(fiber, correction))
-    )
+    return _spread(x, dims, correction, keepdim, root=True)
 
 
 def logsumexp(x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
@@ -164,16 +183,4 @@ def vector_norm(
     keepdim: bool = False,
     dtype: DType | None = None,
 ) -> Tensor:
-    def norm(fiber: Fiber) -> Expr:
-        size = op("abs", fiber.value)
-        if math.isinf(order):
-            return op("max", fiber.fold("max" if order > 0 else "min", size), 0)
-        if order == 0:
-            return fiber.sum(cast(op("ne", size, 0), size.dtype))
-        if order == 1:
-            return fiber.sum(size)
-        if order == 2:
-            return op("sqrt", fiber.sum(fiber.value * fiber.value))
-        return op("pow", fiber.sum(op("pow", size, order)), 1 / order)
-
-    return reduction(as_floats(x, dtype), dims, keepdim, norm)
+    return reduction(as_floats(x, dtype), dims, keepdim, lambda fiber: fiber.norm(order))

@@ -237,8 +237,10 @@ def grid_sample(
         for corner in itertools.product(*map(taps, units, image)):
             pixels, weights = zip(*corner, strict=True)
             inside = all_of((p > -1) & (p < size) for p, size in zip(pixels, image, strict=True))
-            value = select(inside, x.wide(n, c, *map(_pixel, pixels, image)), 0)
-            terms.append(value * fold(Expr.__mul__, weights))
+            value, weight = x.wide(n, c, *map(_pixel, pixels, image)), fold(Expr.__mul__, weights)
+            # An infinite coordinate has the weight NaN, which PyTorch lets count only in 2-D.
+            outside = weight * 0 if len(image) == 2 else 0
+            terms.append(select(inside, value * weight, outside))
         return _sum(terms)
 
     return x.map((*x.shape[:2], *grid.shape[1:-1]), element)

@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from docc.errors import GraphError
-from docc.ops.arithmetic import div, floor_divide
+from docc.ops.arithmetic import div, floor_divide, minimum
 from docc.ops.creation import full
 from docc.ops.indexing import Selection, at_least_1d, position, require_within
-from docc.ops.pointwise import converted
+from docc.ops.pointwise import converted, where
 from docc.ops.sequences import cumsum
 from docc.ops.tensor import Operand, Tensor, replaced
-from docc.ops.views import expand, permute, reshape, storage_order, strided_start
+from docc.ops.views import expand, narrow, permute, reshape, storage_order, strided_start
 from docc.sdfg import Map, Shape
-from docc.sdfg.dtypes import int64
+from docc.sdfg.dtypes import boolean, int64
 from docc.sdfg.nodes import axes_of, positions
-from docc.sdfg.scalar import Expr, cast, const, guarded, lookup, op, select
+from docc.sdfg.scalar import Expr, cast, const, equal, guarded, index, lookup, op, select
 from docc.sdfg.symbolic import Size, dense_strides, flatten, unflatten, volume
 
 Places = Callable[..., Sequence[Size]]
@@ -129,6 +129,23 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         return select(taking, guarded(source.at(place - 1), taking), x.at(*at))
 
     return x.map(x.shape, element)
+
+
+def nonzero(x: Tensor, count: Size, fill: Size = -1) -> Tensor:
+    """The indices of the first `count` elements that are not zero, a row each. `fill` pads them."""
+    found = reshape(converted(x, boolean), [volume(x.shape)])
+    # All other elements write to one row more, which is dropped.
+    rows = where(found, minimum(cumsum(found, 0) - 1, count), count)
+
+    def coordinate(place: Size, dim: Size) -> Expr:
+        value = index(0)
+        for d, i in enumerate(unflatten(place, x.shape)):
+            value = select(equal(dim, d), index(i), value)
+        return value
+
+    indices = x.view((*found.shape, x.rank), coordinate, int64)
+    table = full(x.graph, (count + 1, x.rank), fill, int64)
+    return narrow(index_update(table, 0, rows, indices), 0, 0, count)
 
 
 def as_strided_scatter(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from docc.errors import GraphError
 from docc.ops.arithmetic import is_nan
+from docc.ops.creation import full
 from docc.ops.indexing import at_least_1d, gather
 from docc.ops.pointwise import converted
 from docc.ops.products import call
@@ -14,11 +17,14 @@ from docc.ops.views import movedim, narrow, reshape, squeeze
 from docc.sdfg import Operation
 from docc.sdfg.dtypes import DType, int64
 from docc.sdfg.operations import Argsort, Scan
-from docc.sdfg.scalar import Expr, cast, equal, fresh_axes, index, op, reduce, select
-from docc.sdfg.symbolic import Size
+from docc.sdfg.scalar import Expr, cast, equal, index, lookup, op, select
+from docc.sdfg.symbolic import Size, span
 
 Picked = tuple[Tensor, Tensor]
 """Values, and the positions along a dimension from which they come."""
+
+_MOST_ELEMENTS = 2**48
+"""No address space holds more."""
 
 
 def _along(operation: Operation, x: Tensor, dim: int, dtype: DType) -> Tensor:
@@ -108,14 +114,18 @@ def median(x: Tensor, dim: int = -1, keepdim: bool = False, skip_nan: bool = Fal
 def searchsorted(edges: Tensor, values: Tensor, right: bool = False) -> Tensor:
     """How many of the sorted `edges` lie before each value; with `right`, equal ones too.
 
-    It compares with every edge, which vectorises, and suits short lists.
+    A binary search: each map settles one bit of the answer, from the highest down.
     """
-    dtype = result_type(edges, values)
+    dtype, length = result_type(edges, values), edges.shape[-1]
     edges, values = converted(edges, dtype), converted(values, dtype)
 
-    def element(*at: Size) -> Expr:
-        (j,) = fresh_axes(edges.shape[-1:])
-        after = op("lt" if right else "le", values.wide(*at), edges.wide(*at[: edges.rank - 1], j))
-        return reduce("add", [j], cast(~after, int64))
+    def advance(passed: Tensor, step: int, *at: Size) -> Expr:
+        further = passed.at(*at) + step
+        edge = edges.wide(*at[: edges.rank - 1], lookup(op("min", further, length) - 1, length))
+        after = op("lt" if right else "le", values.wide(*at), edge) | (further > length)
+        return select(after, passed.at(*at), further)
 
-    return values.map(values.shape, element, int64)
+    passed = full(values.graph, values.shape, 0, int64)
+    for bit in reversed(range(int(min(span(length)[1], _MOST_ELEMENTS)).bit_length())):
+        passed = values.map(values.shape, partial(advance, passed, 1 << bit), int64)
+    return passed

@@ -7,9 +7,14 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, get_decompositions
 
-from docc.pytorch.lowerings.table import TABLE
+from docc.pytorch.lowerings.table import TABLE, aten
+
+_BEYOND_CORE = (
+    *(aten.as_strided_copy, aten.narrow_copy, aten.permute_copy, aten.unbind_copy, aten.view_copy),
+    *(aten.tril_indices, aten.triu_indices, aten._addmm_activation),
+)
 
 
 @cache
@@ -18,8 +23,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
     Random operators stay whole as well, so that they draw the numbers that eager draws.
     """
+    known = {**core_aten_decompositions(), **get_decompositions(_BEYOND_CORE)}
     return {
         op: decomposition
-        for op, decomposition in core_aten_decompositions().items()
+        for op, decomposition in known.items()
         if op not in TABLE and torch.Tag.nondeterministic_seeded not in op.tags
     }

@@ -7,21 +7,17 @@ from functools import partial
 from typing import Any
 
 from docc.errors import UnsupportedError
-from docc.ops import Operand, Tensor, assembly, creation, indexing, scattering, sequences
+from docc.ops import Operand, Tensor, assembly, bags, creation, indexing, scattering, sequences
 from docc.ops.pointwise import where
-from docc.ops.promotion import result_type
-from docc.ops.views import expand, reshape
-from docc.pytorch.lowerings.table import Site, aten, direct, entries, lowers
+from docc.ops.views import expand, narrow, reshape
+from docc.pytorch.lowerings.table import Lowered, Site, aten, common_type, direct, entries, lowers
 from docc.sdfg.dtypes import boolean, uint8
-from docc.sdfg.symbolic import at_most, volume
+from docc.sdfg.symbolic import volume
 
 _UPDATES = {
     **{"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "mean": "mean"},
     **{"add": "add", "multiply": "mul"},
 }
-
-# Beyond this many edges, PyTorch's binary search beats comparing with each.
-_SHORT_SEARCH = 256
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -41,6 +37,7 @@ direct(
         aten.select_scatter: assembly.select_scatter,
         aten.diagonal_scatter: assembly.diagonal_scatter,
         aten.as_strided_scatter: scattering.as_strided_scatter,
+        aten.nonzero_static: scattering.nonzero,
         aten.tril: assembly.tril,
         aten.triu: assembly.triu,
         aten.embedding: lambda table, indices, *_: indexing.embedding(table, indices),
@@ -138,15 +135,21 @@ def _put(site: Site, x: Tensor, indices: Tensor, values: Tensor, accumulate: boo
     )
 
 
+@lowers(aten._embedding_bag, aten._embedding_bag_forward_only)
+def _embedding_bag(site: Site, table: Tensor, indices: Tensor, *rest: Any) -> Lowered:
+    offsets, _, mode, _, weights, _, padding = rest
+    starts, how = narrow(offsets, 0, 0, site.shape[0]), ("sum", "mean", "max")[mode]
+    # The further results are notes for the backward pass, which differ between PyTorch's kernels.
+    return bags.embedding_bag(table, indices, starts, how, weights, padding), None, None, None
+
+
 @lowers(aten.searchsorted)
 def _searchsorted(site: Site, edges: Tensor, values: Operand, *options: Any) -> Tensor:
     _, right, side, sorter = options
-    if not at_most(edges.shape[-1], _SHORT_SEARCH):
-        raise UnsupportedError(f"docc searches at most {_SHORT_SEARCH} edges")
     if sorter is not None:
         edges = indexing.gather(edges, -1, sorter)
     if not isinstance(values, Tensor):
-        values = creation.full(site.graph, [], values, result_type(edges, values))
+        values = creation.full(site.graph, [], values, common_type(edges, values))
     return sequences.searchsorted(edges, values, right or side == "right")
 
 

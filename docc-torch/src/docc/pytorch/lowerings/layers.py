@@ -1,4 +1,4 @@
-"""Matrix products, convolution, attention, norms and pooling."""
+"""Matrix products, convolution, norms and pooling."""
 
 from __future__ import annotations
 
@@ -6,16 +6,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from docc.errors import UnsupportedError
-from docc.ops import Scalar, Tensor, convolution, creation, normalization, pooling, products, views
+from docc.ops import (
+    Scalar,
+    Tensor,
+    convolution,
+    creation,
+    normalization,
+    pooling,
+    products,
+    reductions,
+    views,
+)
 from docc.ops.convolution import Steps, per_dimension
-from docc.ops.pointwise import convert
+from docc.ops.pointwise import convert, converted
 from docc.pytorch.lowerings.table import Entry, Lowered, Site, aten, direct, entries, lowers
+from docc.sdfg.dtypes import int32
 from docc.sdfg.symbolic import Size
 
 direct(
     {
         (aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot): products.matmul,
         (aten.addmm.default, aten.baddbmm.default, aten.addmv): products.addmm,
+        aten._int_mm: lambda a, b: converted(a, int32) @ converted(b, int32),
         aten._safe_softmax: lambda x, dim, dtype: normalization.softmax(x, dim, dtype, safe=True),
     }
 )
@@ -38,15 +50,27 @@ def _convolution(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *re
     return convolution.conv(x, weight, bias, stride, padding, dilation, groups)
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu)
-def _attention(site: Site, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Lowered:
-    dropout, causal, mask, scale = rest
-    if dropout != 0 or not isinstance(scale, float | int | None):
-        raise UnsupportedError("attention with dropout, or with a scale that varies")
-    return (
-        products.attention(q, k, v, mask, causal, scale),
-        products.attention_logsumexp(q, k, mask, causal, scale),
-    )
+@lowers(aten.addbmm)
+def _addbmm(site: Site, bias: Tensor, a: Tensor, b: Tensor, *factors: Scalar) -> Tensor:
+    """The batch joins the dimension that is summed over."""
+    depth = a.shape[0] * a.shape[2]
+    rows = views.reshape(views.transpose(a, 0, 1), (a.shape[1], depth))
+    return products.addmm(bias, rows, views.reshape(b, (depth, b.shape[2])), *factors)
+
+
+@lowers(aten._trilinear)
+def _bilinear(site: Site, a: Tensor, weight: Tensor, b: Tensor, *rest: Any) -> Tensor:
+    if [list(dims) for dims in rest[:4]] != [[1, 3], [0], [1, 2], [2, 3]]:
+        raise UnsupportedError("docc knows this operator only as `nn.Bilinear` uses it")
+    halfway = products.matmul(a, weight)
+    return reductions.total(views.transpose(halfway, 0, 1) * views.unsqueeze(b, 1), -1)
+
+
+@lowers(aten.native_dropout)
+def _dropout(site: Site, x: Tensor, _: Scalar, training: bool | None) -> Lowered:
+    if training is not False:
+        raise UnsupportedError("random numbers come from PyTorch's generator")
+    return x, creation.full(site.graph, x.shape, 1)
 
 
 # Norms. Their further results serve training; the passes remove the maps that nothing reads.
@@ -73,7 +97,7 @@ def _group_norm(site: Site, x: Tensor, *rest: Any) -> Lowered:
 
 
 @lowers(aten._native_batch_norm_legit_no_training)
-def _batch_norm(site: Site, x: Tensor, *rest: Any) -> Lowered:
+def _batch_norm(site: Site, x: Tensor, *rest: Any) -> Sequence[Tensor]:
     weight, bias, mean, variance, _, eps = rest
     normalized = normalization.batch_norm(x, mean, variance, weight, bias, eps)
     if site.result(1).shape == (0,):  # On the CPU, PyTorch saves no statistics.
@@ -82,10 +106,24 @@ def _batch_norm(site: Site, x: Tensor, *rest: Any) -> Lowered:
 
 
 @lowers(aten._native_batch_norm_legit.no_stats)
-def _batch_norm_by_own_statistics(site: Site, x: Tensor, *rest: Any) -> Lowered:
+def _batch_norm_by_own_statistics(site: Site, x: Tensor, *rest: Any) -> Sequence[Tensor]:
     weight, bias, _, _, eps = rest
     normalized = normalization.batch_norm_by_own_statistics(x, weight, bias, eps)
     return normalized, *_statistics(site, x, [0, *range(2, x.rank)], eps)
+
+
+@lowers(aten._native_batch_norm_legit_functional)
+def _batch_norm_with_updates(site: Site, x: Tensor, *rest: Any) -> Any:
+    """After the usual results come the new running statistics."""
+    weight, bias, mean, variance, training, momentum, eps = rest
+    if not training:
+        return *_batch_norm(site, x, weight, bias, mean, variance, momentum, eps), mean, variance
+    wide, dims = converted(x, x.dtype.arithmetic), [0, *range(2, x.rank)]
+    pairs = (reductions.mean(wide, dims), mean), (reductions.var(wide, dims), variance)
+    return (
+        *_batch_norm_by_own_statistics(site, x, weight, bias, training, momentum, eps),
+        *(new * momentum + converted(old, wide.dtype) * (1 - momentum) for new, old in pairs),
+    )
 
 
 # Pooling

@@ -5,15 +5,24 @@ from __future__ import annotations
 import torch
 
 from docc.errors import UnsupportedError
-from docc.ops import Operand, Scalar, Tensor, activations, arithmetic, elementary
-from docc.ops.pointwise import Pointwise, where
-from docc.pytorch.lowerings.table import DTYPES, Entry, Operators, Site, aten, entries, lowers
+from docc.ops import Operand, Scalar, Tensor, activations, arithmetic, elementary, special
+from docc.ops.pointwise import Pointwise, converted, where
+from docc.pytorch.lowerings.table import (
+    Entry,
+    Operators,
+    Site,
+    aten,
+    common_type,
+    entries,
+    lowers,
+    require_fit,
+    torch_dtype,
+)
 
 
 def _in_result_type(operator: Pointwise) -> Entry:
-    """PyTorch has promoted already, and knows its default dtype."""
     return lambda site, *operands: operator(
-        *operands, dtype=None if operator.predicate else site.dtype
+        *operands, dtype=common_type(*operands) if operator.predicate else site.dtype
     )
 
 
@@ -23,23 +32,22 @@ def _named_alike(module: object, names: str) -> dict[Operators, Pointwise]:
 
 _OPERATORS: dict[Operators, Pointwise] = {
     **_named_alike(arithmetic, "add sub mul neg reciprocal sign lerp addcmul addcdiv copysign"),
-    **_named_alike(arithmetic, "floor_divide remainder fmod floor ceil trunc frac"),
+    **_named_alike(arithmetic, "floor_divide remainder fmod floor ceil trunc frac angle"),
     **_named_alike(arithmetic, "maximum minimum fmax fmin eq ne lt le gt ge isnan isinf signbit"),
     **_named_alike(arithmetic, "logical_and logical_or logical_xor logical_not"),
     **_named_alike(arithmetic, "bitwise_and bitwise_or bitwise_xor bitwise_not"),
     aten.abs: arithmetic.absolute,
     aten.sgn: arithmetic.sign,
-    aten.pow: arithmetic.power,
     (aten.div.Tensor, aten.div.Scalar): arithmetic.div,
     aten.round.default: arithmetic.rint,
     aten.round.decimals: arithmetic.round_to,
-    aten.clamp_min: arithmetic.maximum,
-    aten.clamp_max: arithmetic.minimum,
     (aten.bitwise_left_shift, aten.__lshift__): arithmetic.shift_left,
     (aten.bitwise_right_shift, aten.__rshift__): arithmetic.shift_right,
     **_named_alike(elementary, "exp exp2 expm1 log log2 log10 log1p logaddexp xlogy sqrt rsqrt"),
     **_named_alike(elementary, "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"),
     **_named_alike(elementary, "hypot sinc erf erfc lgamma"),
+    aten.digamma: special.digamma,
+    aten.special_erfcx: special.erfcx,
     **_named_alike(activations, "relu leaky_relu threshold sigmoid silu mish elu softplus"),
     **_named_alike(activations, "hardtanh hardsigmoid hardswish hardshrink softshrink"),
     aten._prelu_kernel: activations.leaky_relu,
@@ -63,25 +71,42 @@ entries(
         aten.logit: lambda site, x, eps: elementary.logit(
             *([x] if eps is None or eps < 0 else [x, eps]), dtype=site.dtype
         ),
+        aten.erfinv: lambda site, x: special.erfinv(converted(x, site.dtype)),
+        aten.special_ndtri: lambda site, x: special.ndtri(converted(x, site.dtype)),
         aten.log_sigmoid_forward: lambda site, x: (activations.log_sigmoid(x), None),
         aten.where.self: lambda site, condition, a, b: where(condition, a, b, site.dtype),
-        aten.masked_fill: lambda site, x, mask, value: where(mask, value, x, site.dtype),
+        aten.clamp_min: lambda site, x, low: _clamp(site, x, low, None),
+        aten.clamp_max: lambda site, x, high: _clamp(site, x, None, high),
     }
 )
 
 
 @lowers(aten.clamp)
 def _clamp(site: Site, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+    require_fit(site.dtype, low, high)
     if low is not None:
         x = arithmetic.maximum(x, low, dtype=site.dtype)
     return x if high is None else arithmetic.minimum(x, high, dtype=site.dtype)
+
+
+@lowers(aten.masked_fill)
+def _masked_fill(site: Site, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    require_fit(site.dtype, value)
+    return where(mask, value, x, site.dtype)
+
+
+@lowers(aten.pow)
+def _power(site: Site, base: Operand, exponent: Operand) -> Tensor:
+    if isinstance(exponent, int) and exponent < 0 and not site.dtype.is_float:
+        raise UnsupportedError("integers have no negative powers")
+    return arithmetic.power(base, exponent, dtype=site.dtype)
 
 
 @lowers(aten.nan_to_num)
 def _nan_to_num(site: Site, x: Tensor, *stand_ins: Scalar | None) -> Tensor:
     if not x.dtype.is_float:
         return x
-    info = torch.finfo(next(theirs for theirs, ours in DTYPES.items() if ours is x.dtype))
+    info = torch.finfo(torch_dtype(x.dtype))
     pairs = zip(stand_ins, (0.0, info.max, info.min), strict=True)
     return arithmetic.nan_to_num(x, *(usual if given is None else given for given, usual in pairs))
 

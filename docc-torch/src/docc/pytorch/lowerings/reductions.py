@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from docc.ops import Scalar, Tensor, reductions
+from docc.ops import Scalar, Tensor, distances, reductions
 from docc.pytorch.lowerings.table import Entry, Site, aten, direct, entries
 
 # For most operators an empty list of dimensions means all of them, hence `dims or None`.
@@ -16,6 +16,9 @@ entries(
         ),
         aten.prod.default: lambda site, x, _: reductions.prod(x, dtype=site.dtype),
         aten.prod.dim_int: lambda site, x, dim, keep, _: reductions.prod(x, dim, keep, site.dtype),
+        aten.logsumexp.default: lambda site, x, dims, keep: reductions.logsumexp(
+            reductions.as_floats(x, site.dtype), dims or None, keep
+        ),
         aten.mean.default: lambda site, x, _: reductions.mean(x, dtype=site.dtype),
         aten.mean.dim: (
             lambda site, x, dims, keep, _: reductions.mean(x, dims or None, keep, site.dtype)
@@ -32,9 +35,11 @@ direct(
         aten.amax: lambda x, dims, keep: reductions.amax(x, dims or None, keep),
         aten.amin: lambda x, dims, keep: reductions.amin(x, dims or None, keep),
         aten.aminmax: lambda *arguments: (reductions.amin(*arguments), reductions.amax(*arguments)),
+        aten._cdist_forward: lambda a, b, order, _: distances.cdist(a, b, order),
+        aten._pdist_forward: distances.pdist,
+        aten.dist: lambda a, b, order: reductions.vector_norm(a - b, order),
         aten.argmax: reductions.argmax,
         aten.argmin: reductions.argmin,
-        aten.logsumexp.default: lambda x, dims, keep: reductions.logsumexp(x, dims or None, keep),
         aten.linalg_vector_norm: lambda x, order, dims, keep, dtype: reductions.vector_norm(
             x, order, dims or None, keep, dtype
         ),

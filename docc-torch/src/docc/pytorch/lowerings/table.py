@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -10,8 +11,9 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from docc.errors import GraphError, UnsupportedError
-from docc.ops import Tensor
+from docc.ops import Operand, Tensor
 from docc.ops.pointwise import convert
+from docc.ops.promotion import result_type
 from docc.ops.tensor import differ
 from docc.sdfg import Graph, Shape, dtypes
 from docc.sdfg.dtypes import DType
@@ -62,6 +64,29 @@ Operators: TypeAlias = "OpOverload | OpOverloadPacket | tuple[Operators, ...]"
 E = TypeVar("E", bound=Entry)
 
 TABLE: dict[OpOverload, Entry] = {}
+
+
+def common_type(*operands: Operand) -> DType:
+    """Where a result does not tell it: a Python float among integers has the default dtype."""
+    dtype = result_type(*operands)
+    floats = any(isinstance(x, Tensor) and x.dtype.is_float for x in operands)
+    return DTYPES[torch.get_default_dtype()] if dtype.is_float and not floats else dtype
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return next(theirs for theirs, ours in DTYPES.items() if ours is dtype)
+
+
+def require_fit(dtype: DType, *values: object) -> None:
+    """Some operators refuse a number that their type cannot hold. PyTorch is left to say so."""
+    if dtype.kind == "bool":
+        return
+    info = (torch.finfo if dtype.is_float else torch.iinfo)(torch_dtype(dtype))
+    for value in values:
+        if not isinstance(value, int | float) or (dtype.is_float and not math.isfinite(value)):
+            continue
+        if not info.min <= value <= info.max:
+            raise UnsupportedError(f"{dtype} cannot hold {value}")
 
 
 def overloads(operators: Operators) -> Iterator[OpOverload]:
