@@ -3,23 +3,29 @@
     python docc-torch/tests/opinfo_sweep.py --page docs/operators.md     all, and write the page
     python docc-torch/tests/opinfo_sweep.py --dtypes bfloat16 --only 'pool|norm'
 
+With --journal, a run that was stopped goes on where it was, and tries again what had failed.
 It exits with 1 if a result is wrong or docc crashes.
 """
 
 import argparse
+import gc
+import json
+import math
 import multiprocessing
+import os
 import random
 import re
 import sys
 import warnings
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from unittest import mock
 
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing._internal import common_methods_invocations
+from torch.testing._internal.opinfo import core
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from docc.pytorch.reference import run_interpreted
@@ -35,13 +41,34 @@ TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torc
 # PyTorch leaves the contents of these open, and for those which of equal values they point to.
 UNINITIALISED = re.compile(r"(new_)?empty.*|resize_|resize_as_")
 FREE_TIES = re.compile(r"topk|kthvalue")
+NO_EXTREMES = {
+    r".*conv.*|.*attention.*": "Convolution and attention: kernels differ in whether they multiply"
+    " an infinity by the zero of padding or of a mask.",
+    r"(var|std)_mean.*|.*(group|batch|instance)_norm.*": "Norms, `var_mean` and `std_mean`: the"
+    " order of the arithmetic decides between an infinity and NaN.",
+    r".*gelu": "`gelu` of infinity is infinity. One of PyTorch's two CPU kernels gives NaN.",
+    r"searchsorted|bucketize": "`searchsorted` and `bucketize`: edges with a NaN are not sorted.",
+    r".*margin_loss|_softmax_backward_data": "The margin losses and `_softmax_backward_data` follow"
+    " PyTorch's decompositions, which can give NaN where its kernels do not.",
+}
+
+ELEMENTWISE = core.UnaryUfuncInfo, core.BinaryUfuncInfo
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: str = "openmp"
+    limit: int = 12
+    seed: int = 0
+    dynamic: bool = False
+    noncontiguous: bool = False
 
 
 @dataclass
 class Outcome:
     status: str = NATIVE
     samples: int = 0
-    fallbacks: set = field(default_factory=set)
+    fallbacks: list = field(default_factory=list)
     detail: str = ""
 
     def worsen(self, status, detail=""):
@@ -53,7 +80,7 @@ class Case:
     """One sample, split into the tensors that become a graph's inputs and the rest."""
 
     def __init__(self, op, sample):
-        self.op = op.get_op()
+        self.info, self.op = op, op.get_op()
         self.leaves, self.spec = tree_flatten(((sample.input, *sample.args), sample.kwargs))
         self.tensors = [x for x in self.leaves if isinstance(x, torch.Tensor)]
 
@@ -66,6 +93,32 @@ class Case:
     def inputs(self):
         """Copies, since some operators change their operands, with the same gaps and offsets."""
         return [_copy(x) for x in self.tensors]
+
+    def make_extreme(self, seed):
+        """Put NaN, infinities, zeros and the ends of the integer range among the operands."""
+        generator, before = random.Random(seed), self.tensors
+        self.tensors = self.inputs()
+        elementwise = isinstance(self.info, ELEMENTWISE)
+        for x in self.tensors:
+            if x.is_floating_point():
+                values = [math.nan, math.inf, -math.inf, 0.0, -0.0]
+            elif x.dtype is not torch.bool and not x.is_complex() and elementwise:
+                values = [torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max, 1]
+            else:
+                continue
+            memory = x.new_empty(0).set_(x.untyped_storage())
+            count = len(memory) // 2 if elementwise else min(len(memory) // 8, 3)
+            for place in generator.sample(range(len(memory)), min(count, 100)):
+                memory[place] = generator.choice(values)
+        if not self.runs():
+            self.tensors = before
+
+    def runs(self):
+        try:
+            _run(_together, [self])
+        except Exception:  # Eager mode refuses it too.
+            return False
+        return True
 
     def __str__(self):
         arguments = tree_unflatten(self.leaves, self.spec)
@@ -90,23 +143,23 @@ def _together(cases, inputs):
     return [case(tensors) for case, tensors in zip(cases, inputs, strict=True)]
 
 
-def _compiled(cases, backend, dynamic, **settings):
+def _compiled(backend, dynamic, **more):
     torch._dynamo.reset()
-    function = torch.compile(
-        _together, backend=backend, fullgraph=True, dynamic=dynamic, **settings
-    )
-    return _run(function, cases)
+    return torch.compile(_together, backend=backend, fullgraph=True, dynamic=dynamic, **more)
 
 
-def _with_docc(cases, target, dynamic, fallbacks):
+def _with_docc(settings, fallbacks):
     def interpreted(imported, _):
         fallbacks.update(imported.fallbacks)
         return lambda args: run_interpreted(imported, args)
 
-    if target == "interpreter":
-        return _compiled(cases, lambda module, inputs: trace(module, inputs, interpreted), dynamic)
-    options = {"target": target, "on_compile": lambda graph: fallbacks.update(graph["fallbacks"])}
-    return _compiled(cases, "docc", dynamic, options=options)
+    def note(graph):
+        fallbacks.update(graph["fallbacks"])
+
+    if settings.target == "interpreter":
+        return _compiled(lambda *graph: trace(*graph, interpreted), settings.dynamic)
+    options = {"target": settings.target, "on_compile": note}
+    return _compiled("docc", settings.dynamic, options=options)
 
 
 def difference(got, want, exact=None):
@@ -137,8 +190,8 @@ def difference(got, want, exact=None):
     return f"{got[~good][:3].tolist()} is not {want[~good][:3].tolist()}"
 
 
-def _first_difference(name, cases, results):
-    wanted = _run(_together, cases)
+def _first_difference(function, cases):
+    name, results, wanted = cases[0].info.full_name, _run(function, cases), _run(_together, cases)
     for case, got, want in zip(cases, results, wanted, strict=True):
         if UNINITIALISED.fullmatch(name):
             got, want = ([torch.zeros_like(x) for x in side] for side in (got, want))
@@ -155,78 +208,99 @@ def _first_difference(name, cases, results):
     return None
 
 
-def _check_batch(name, cases, target, dynamic, outcome):
-    fallbacks = set()
+def _difference_at_extremes(function, cases, seed):
+    """The same library again, on other values."""
+    before = [case.tensors for case in cases]
     try:
-        results = _with_docc(cases, target, dynamic, fallbacks)
-        status, problem = WRONG, _first_difference(name, cases, results)
+        for number, case in enumerate(cases):
+            case.make_extreme(seed + number)
+        problem = _first_difference(function, cases)
+        return problem and f"at extreme values, {problem}"
+    finally:
+        for case, tensors in zip(cases, before, strict=True):
+            case.tensors = tensors
+
+
+def _check_batch(cases, settings, outcome):
+    name, fallbacks = cases[0].info.full_name, set()
+    try:
+        function = _with_docc(settings, fallbacks)
+        status, problem = WRONG, _first_difference(function, cases)
+        # Operators that run in PyTorch are spared: LAPACK may never return from a NaN.
+        skip = problem or fallbacks or re.fullmatch("|".join(NO_EXTREMES), name)
+        if not skip and (problem := _difference_at_extremes(function, cases, settings.seed)):
+            return outcome.worsen(WRONG, problem)
     except Exception as error:
         cause = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
         status, problem = CRASH, f"{type(cause).__name__}: {str(cause)[:400]}, for {cases[0]}"
-    if problem and len(cases) > 1:
-        for case in cases:
-            _check_batch(name, [case], target, dynamic, outcome)
-            if outcome.status in (UNTRACED, WRONG, CRASH) and case is not cases[0]:
-                return
-        if outcome.status in (NATIVE, FALLBACK):
-            outcome.worsen(status, f"only in a batch: {problem}")
-    elif problem:
-        outcome.worsen(status if _pytorch_traces(name, cases, dynamic) else UNTRACED, problem)
-    elif fallbacks:
-        outcome.fallbacks |= fallbacks
-        outcome.worsen(FALLBACK)
+    if not problem:
+        outcome.fallbacks = sorted(fallbacks.union(outcome.fallbacks))
+        outcome.worsen(FALLBACK if fallbacks else NATIVE)
+    elif _pytorch_traces(cases, settings):
+        outcome.worsen(status, problem)
+    elif len(cases) == 1:
+        outcome.worsen(UNTRACED, problem)
+    else:
+        traced = [case for case in cases if _pytorch_traces([case], settings)]
+        outcome.worsen(UNTRACED, problem)
+        for batch in [traced] if 0 < len(traced) < len(cases) else [[case] for case in traced]:
+            _check_batch(batch, settings, outcome)
 
 
-def _pytorch_traces(name, cases, dynamic):
-    """Whether torch.compile gets a case right with no compiler behind it."""
+def _pytorch_traces(cases, settings):
+    """Whether torch.compile gets these cases right with no compiler behind it."""
     try:
-        return not _first_difference(name, cases, _compiled(cases, "aot_eager", dynamic))
+        return not _first_difference(_compiled("aot_eager", settings.dynamic), cases)
     except Exception:
         return False
 
 
-def _cases(op, dtype, limit, seed):
-    torch.manual_seed(seed)
-    cases = [Case(op, sample) for sample in op.sample_inputs("cpu", dtype)]
-    random.Random(seed).shuffle(cases)
-    for case in cases[:limit]:
-        try:
-            _run(_together, [case])
-        except (RuntimeError, TypeError, IndexError):
-            continue  # Eager refuses it too.
-        yield case
+def _cases(op, dtype, settings):
+    torch.manual_seed(settings.seed)
+    samples = list(op.sample_inputs("cpu", dtype))
+    random.Random(settings.seed).shuffle(samples)
+    for sample in samples[: settings.limit]:
+        case = Case(op, sample.noncontiguous() if settings.noncontiguous else sample)
+        if case.runs():
+            yield case
 
 
-def check(name, dtype, target="openmp", limit=12, seed=0, dynamic=False):
-    """Compile up to `limit` samples of one operator as one graph."""
+def check(dtype, name, settings):
+    """Compile the chosen samples of one operator as one graph."""
     # Dynamo cannot trace the seeding in OpInfo's random operators, so `_run` seeds instead.
     unseeded = mock.patch.object(
         common_methods_invocations, "wrapper_set_seed", lambda op, *args, **kw: op(*args, **kw)
     )
     with warnings.catch_warnings(action="ignore"), torch.no_grad(), unseeded:
-        cases = list(_cases(OPERATORS[name], getattr(torch, dtype), limit, seed))
+        cases = list(_cases(OPERATORS[name], getattr(torch, dtype), settings))
         outcome = Outcome(samples=len(cases))
         if cases:
-            _check_batch(name, cases, target, dynamic, outcome)
+            _check_batch(cases, settings, outcome)
         return outcome
 
 
-def supported(dtype):
-    return [n for n, op in OPERATORS.items() if op.supports_dtype(getattr(torch, dtype), "cpu")]
+def check_apart(jobs, settings):
+    """The outcome of each job. They run in child processes, which native code may bring down."""
+    context, pending = multiprocessing.get_context("fork"), list(jobs)
 
+    def work(chunk, sender):
+        for job in chunk:
+            sender.send(check(*job, settings))
 
-def _check_apart(*arguments):
-    """In a process of its own, so that a fault in native code ends only this check."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: sender.send(check(*arguments)))
-    process.start()
-    sender.close()
-    try:
-        return receiver.recv()
-    except EOFError:
-        return Outcome(CRASH, samples=1, detail="the process died")
-    finally:
+    # Load once what tracing loads lazily, and keep the collector from copying it into each child.
+    check("float32", "t", settings)
+    gc.freeze()
+    while chunk := pending[:40]:  # Dynamo's memory grows with every graph.
+        receiver, sender = context.Pipe(duplex=False)
+        process = context.Process(target=work, args=(chunk, sender), daemon=True)
+        process.start()
+        sender.close()
+        try:
+            for _ in chunk:
+                outcome = receiver.recv()
+                yield pending.pop(0), outcome
+        except EOFError:
+            yield pending.pop(0), Outcome(CRASH, samples=1, detail="the process died")
         process.join()
 
 
@@ -247,23 +321,37 @@ PAGE = """\
 Each operator of PyTorch {version}'s OpInfo database was compiled for the target `{target}`, with up
 to {limit} of its samples, and compared with eager mode. This command writes the page:
 
-    python docc-torch/tests/opinfo_sweep.py {arguments}
+    python docc-torch/tests/opinfo_sweep.py --page docs/operators.md --dtypes {dtypes}
 
 {summary}
 
 - **native**: every sample compiles with `fallback="error"`.
-- **fallback**: for at least one sample, the operators in the last column run in PyTorch. The rest of
-  the graph stays native.
+- **fallback**: for at least one sample, the operators in the last column run in PyTorch. The rest
+  of the graph stays native.
 - **untraced**: for at least one sample, `torch.compile(fullgraph=True)` fails or differs from eager
-  mode even with PyTorch's `aot_eager` backend. Most of these have shapes that depend on data, and
-  run in PyTorch at a graph break.
+  mode even with PyTorch's `aot_eager` backend. Most of these depend on data, and run in PyTorch at
+  a graph break.
 - An empty cell: PyTorch has no such operator for that type on the CPU.
 
 Integers and bools must be equal. Floats must agree within 1e-9 (float64), 2e-5 (float32), 2e-3
 (float16) or 1.6e-2 (bfloat16), or be at most twice as far from the float64 result as eager mode is.
 
+## NaN and infinity
+
+Each native operator is run once more with NaN, infinities and zeros among its operands, and each
+elementwise one also with the lowest and highest integers. These are left out of that second run,
+and may differ from eager mode where an operand is not finite:
+
+{spared}
+
+## Operators
+
 {table}
 """
+
+
+def spared(_):
+    return (f"- {reason}" for reason in NO_EXTREMES.values())
 
 
 def table(outcomes):
@@ -276,35 +364,60 @@ def table(outcomes):
         yield f"| `{name}` | {' | '.join(cells)} | {', '.join(f'`{op}`' for op in sorted(left))} |"
 
 
-def main():
+def _arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     parser.add_argument("--only", default="", help="a regular expression for operators' names")
+    parser.add_argument("--slice", type=int, help="only this many checks, drawn by the seed")
     parser.add_argument("--target", default="openmp", help="a target, or 'interpreter'")
     parser.add_argument("--limit", type=int, default=12, help="samples for each operator and type")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--noncontiguous", action="store_true", help="leave gaps in the operands")
+    parser.add_argument("--journal", type=Path, default=Path(os.devnull), help="keeps outcomes")
     parser.add_argument("--page", type=Path, help="write the table of operators to this file")
-    options = parser.parse_args()
-    settings = options.target, options.limit, options.seed, options.dynamic
+    return parser.parse_args()
 
-    # Load once what tracing loads lazily. OpenMP's threads would not survive a fork.
-    torch.set_num_threads(1)
-    check("add", "float32", *settings)
+
+def _recalled(journal, settings):
+    entries = map(json.loads, journal.read_text().splitlines() if journal.exists() else [])
+    return {
+        tuple(job): Outcome(**outcome)
+        for job, theirs, outcome in entries
+        if theirs == asdict(settings) and outcome["status"] not in (WRONG, CRASH)
+    }
+
+
+def main():
+    options = _arguments()
+    settings = Settings(**{name: getattr(options, name) for name in asdict(Settings())})
+    jobs = [
+        (dtype, name)
+        for dtype in options.dtypes
+        for name, op in OPERATORS.items()
+        if op.supports_dtype(getattr(torch, dtype), "cpu") and re.search(options.only, name)
+    ]
+    if options.slice is not None:
+        jobs = random.Random(options.seed).sample(jobs, min(options.slice, len(jobs)))
+
+    torch.set_num_threads(1)  # OpenMP's threads would not survive a fork.
+    known = _recalled(options.journal, settings)
+    with options.journal.open("a") as journal:
+        for job, outcome in check_apart([job for job in jobs if job not in known], settings):
+            known[job] = outcome
+            print(json.dumps([job, asdict(settings), asdict(outcome)]), file=journal, flush=True)
+            print(outcome.status, *job, *outcome.fallbacks, *outcome.detail.split(), flush=True)
+
     outcomes = {dtype: {} for dtype in options.dtypes}
-    for dtype, column in outcomes.items():
-        for name in filter(re.compile(options.only).search, supported(dtype)):
-            outcome = _check_apart(name, dtype, *settings)
-            if outcome.samples:
-                column[name] = outcome
-                detail = outcome.detail or " ".join(sorted(outcome.fallbacks))
-                print(outcome.status, dtype, name, " ".join(detail.split()), flush=True)
+    for dtype, name in jobs:
+        if known[dtype, name].samples:
+            outcomes[dtype][name] = known[dtype, name]
     print(*summary(outcomes), sep="\n")
     if options.page:
-        tables = {part.__name__: "\n".join(part(outcomes)) for part in (summary, table)}
-        facts = {"version": torch.__version__.split("+")[0], "arguments": " ".join(sys.argv[1:])}
-        options.page.write_text(PAGE.format(**vars(options), **tables, **facts))
-    return any(x.status in (WRONG, CRASH) for column in outcomes.values() for x in column.values())
+        tables = {part.__name__: "\n".join(part(outcomes)) for part in (summary, spared, table)}
+        facts = {"version": torch.__version__.split("+")[0], "dtypes": " ".join(options.dtypes)}
+        options.page.write_text(PAGE.format(**asdict(settings), **tables, **facts))
+    return any(known[job].status in (WRONG, CRASH) for job in jobs)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,136 @@
+"""Which operators are native: Core ATen, a slice of OpInfo, and those that OpInfo leaves out."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from docc.pytorch.lowerings import decompositions
+from docc.pytorch.lowerings.table import TABLE
+
+WITHOUT_LOWERING = {
+    "training": "convolution_backward avg_pool2d_backward _adaptive_avg_pool2d_backward "
+    "max_pool2d_with_indices_backward",
+    "PyTorch's generator draws the numbers": "rand randn randperm",
+    "complex numbers": "_fft_r2c _fft_c2r",
+    "the shape depends on data": "nonzero",
+    "Dynamo breaks the graph": "resize_",
+    "the importer reads the number": "sym_size sym_stride sym_numel sym_storage_offset "
+    "_local_scalar_dense",
+    "tracing gives another overload": "atan2.out upsample_bilinear2d.vec upsample_nearest2d.vec "
+    "_native_batch_norm_legit.default",
+}
+
+
+def core_overloads():
+    for full_name in torch._C._dispatch_get_all_op_names():
+        if full_name.startswith("aten::"):
+            name, _, overload = full_name.removeprefix("aten::").partition(".")
+            op = getattr(getattr(torch.ops.aten, name), overload or "default")
+            if torch.Tag.core in op.tags:
+                yield op
+
+
+def test_all_of_core_aten_is_lowered_but_for_the_named_exceptions():
+    excused = {f"aten.{name}" for names in WITHOUT_LOWERING.values() for name in names.split()}
+    core = list(core_overloads())
+    missing = [op for op in core if op not in TABLE and op not in decompositions()]
+    assert len(core) > 180
+    assert [op for op in missing if excused.isdisjoint({str(op), str(op.overloadpacket)})] == []
+    assert excused.isdisjoint(map(str, TABLE))
+
+
+def test_a_slice_of_opinfo():
+    script = Path(__file__).with_name("opinfo_sweep.py")
+    command = [sys.executable, script, "--slice", "30", "--limit", "5"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert sum(line.startswith("native") for line in done.stdout.splitlines()) >= 15
+
+
+def test_core_operators_that_arrive_in_another_form(compiled):
+    def function(x, mean, variance):
+        return (
+            torch.atan2(x, x + 1, out=torch.empty_like(x)),
+            torch.native_dropout(x, 0.5, False),
+            F.batch_norm(x, mean, variance, training=True, momentum=0.25),
+            F.fold(x.flatten(2), (5, 5), 2),
+            torch.cdist(x, x.flip(0), p=1),
+            F.pdist(x.view(-1, 4)),
+        )
+
+    x, statistics = torch.randn(2, 4, 4, 4), torch.rand(2, 4)
+    ours, theirs = ([row.clone() for row in statistics] for _ in range(2))
+    torch.testing.assert_close(compiled(function)(x, *ours), function(x, *theirs))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_embedding_bags(compiled):
+    def function(table, indices, starts, weights):
+        return (
+            [F.embedding_bag(indices, table, starts, mode=m) for m in ("sum", "mean", "max")],
+            F.embedding_bag(indices, table, starts, mode="mean", padding_idx=2),
+            F.embedding_bag(indices, table, starts, mode="sum", per_sample_weights=weights),
+            F.embedding_bag(indices, table, starts, include_last_offset=True),
+        )
+
+    table = torch.randn(5, 3)
+    table[1, 0] = torch.nan
+    indices, starts = torch.tensor([1, 0, 2, 2, 4, 1, 3]), torch.tensor([0, 2, 2, 4, 7])
+    compiled(function).check(table, indices, starts, torch.randn(7))
+
+
+def test_searching_many_edges(compiled):
+    edges = torch.randint(500, (1000,)).sort().values.float()
+    values = torch.tensor([-1, 0, 7, 250.5, 499, 600, torch.nan, torch.inf])
+    function = compiled(lambda e, v: [torch.bucketize(v, e, right=r) for r in (False, True)])
+    function.check(edges, values)
+
+
+def test_special_functions_over_their_whole_range(compiled):
+    def function(p, x):
+        inverses = torch.special.ndtri(p), torch.special.ndtri(1 - p), p.erfinv(), (p - 1).erfinv()
+        return *inverses, x.digamma(), (-x).digamma(), torch.special.erfcx(x)
+
+    tiny = torch.logspace(-300, 0, 200, dtype=torch.float64)
+    p = torch.cat([tiny, torch.linspace(-0.1, 1.1, 97).double(), tiny[:1] * 0])
+    x = torch.cat([torch.logspace(-3, 3, 100).double(), tiny[:1] * 0])
+    compiled(function).check(p, x, rtol=1e-10, atol=0)
+
+
+def randomised(module):
+    for parameter in module.parameters():
+        parameter.normal_(std=0.3)
+    return module.eval()
+
+
+def test_multi_head_attention(compiled):
+    weights = list(randomised(torch.nn.MultiheadAttention(16, 2)).parameters())
+
+    def function(x, padding, mask):
+        def attend(*options):
+            return torch._native_multi_head_attention(x, x, x, 16, 2, *weights, *options)
+
+        return (
+            attend(None, False)[0],
+            attend(padding, False, True, 1)[0],
+            attend(padding, True, True, 1),
+            attend(mask, True, False, 0),
+        )
+
+    # The batch is as long as the sequence, so that only its type tells what a mask means.
+    padding = torch.arange(4) >= torch.tensor([[4], [2], [1], [0]])
+    compiled(function).check(torch.randn(4, 4, 16), padding, torch.ones(4, 4).triu(1).bool())
+
+
+@pytest.mark.parametrize(("activation", "norm_first"), [("relu", False), ("gelu", True)])
+def test_transformer_encoder_layer(compiled, activation, norm_first):
+    layer = torch.nn.TransformerEncoderLayer(
+        16, 2, 32, activation=activation, norm_first=norm_first, batch_first=True
+    )
+    layer = randomised(layer)
+    function = compiled(lambda x, padding: (layer(x), layer(x, src_key_padding_mask=padding)))
+    function.check(torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [2]]))
