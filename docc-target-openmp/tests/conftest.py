@@ -50,8 +50,8 @@ class Program:
     def sdfg(self):
         return self.graph.finish()
 
-    def optimised(self):
-        return optimise(self.sdfg, self.target, True, cheapest, lambda *_: None)
+    def optimised(self, fast_math=True):
+        return optimise(self.sdfg, self.target, fast_math, cheapest, lambda *_: None)
 
     def check(self, inputs=None, threads=(1, 2, 7), **options):
         """Gives the listing after the passes."""

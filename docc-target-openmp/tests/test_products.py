@@ -151,3 +151,14 @@ def test_tuning_remembers_its_winners(program, monkeypatch):
     program.output(x + 1)
     assert "Winograd(m=2" in program.check(tune=True)
     assert len(timed) == len(set(timed)) == 4
+
+
+@pytest.mark.parametrize("depth", [2, 66, 514, 771])
+def test_bfloat16_is_multiplied_in_pairs_where_the_cpu_can(program, depth):
+    a, b = program.input(13, depth, dtype=bfloat16), program.parameter(depth, 70, dtype=bfloat16)
+    image = program.input(1, depth, 4, 5, dtype=bfloat16)
+    weight = program.parameter(9, depth, 2, 3, dtype=bfloat16)
+    program.output(products.matmul(a, b, float32), convolution.conv(image, weight, padding=1))
+    expected = program.target.cpu.multiplies_pairs and depth % 2 == 0
+    assert program.check().count("paired") == 2 * expected
+    assert "paired" not in repr(program.optimised(fast_math=False))

@@ -47,6 +47,11 @@ class Cpu:
     """A core's second-level cache, as is usual with these vectors. Blocks aim for a part of it."""
     features: tuple[tuple[str, tuple[int, int, int, int]], ...]
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether one instruction adds two products of bfloat16 to each float32 lane."""
+        return self.vector_bytes == 64 and "AVX512BF16" in dict(self.features)
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.arithmetic.bytes
 

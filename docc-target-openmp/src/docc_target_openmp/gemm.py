@@ -17,7 +17,7 @@ from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Shape
 from docc.sdfg.reindex import recombined
 from docc.sdfg.scalar import Expr, equal, fresh_axes, op, reduce, widen
-from docc.sdfg.symbolic import Size, ceil_div, hint, larger, smaller, unflatten, volume
+from docc.sdfg.symbolic import Size, ceil_div, hint, larger, round_up, smaller, unflatten, volume
 from docc_target_openmp.microkernel import Product, Rows, Tile, multiply
 from docc_target_openmp.packing import steps
 from docc_target_openmp.partition import balanced_block, strips
@@ -33,7 +33,7 @@ _TALLEST_BLOCK = 256
 class TiledMatmul(CpuOperation):
     """a [*batch, *rows, *depth] @ b [*batch, panel, *depth, lane] = [*batch, *rows, columns].
 
-    `a` is plain memory, contiguous along its last axis, and `b` is dense after its batch.
+    `a` is plain memory, contiguous along its last axis, and `b` is as `packed_panels` lays it out.
     """
 
     batch_rank: int
@@ -48,7 +48,7 @@ class TiledMatmul(CpuOperation):
         def element(*at: Size) -> Expr:
             depth = fresh_axes(a.shape[leading:])
             weight = b.at(*at[: self.batch_rank], at[-1] // width, *depth, at[-1] % width)
-            return reduce("add", depth, a.at(*at[:-1], *depth) * widen(weight))
+            return reduce("add", depth, widen(a.at(*at[:-1], *depth)) * widen(weight))
 
         return Field.of((*a.shape[:leading], self.columns), element)
 
@@ -61,7 +61,7 @@ class TiledMatmul(CpuOperation):
         block = balanced_block(rows.tiles, self._block_rows(writer, a, depth.total) // tile.rows)
         is_chunked = depth.chunks != 1
         sums = writer.scratch(
-            a.dtype, (block if is_chunked else 1) * tile.rows * tile.width, "sums"
+            a.dtype.arithmetic, (block if is_chunked else 1) * tile.rows * tile.width, "sums"
         )
         cycles = volume(a.shape) * panels * tile.vectors
 
@@ -74,7 +74,7 @@ class TiledMatmul(CpuOperation):
             pace = body.size(smaller(ceil_div(line, count), 64), 65, "pace")
 
             with body.loop(depth.chunks, "rolled", "chunk") as chunk:
-                start, length = depth.bounds(writer, chunk)
+                start, length = depth.bounds(writer, chunk, tile.step)
                 taken = length * depth.segments
                 corner = unflatten(start, a.shape[leading:])
                 with body.loop(
@@ -179,10 +179,10 @@ class _Depth:
     def chunks(self) -> Size:
         return self.runs // self.segments * self.pieces
 
-    def bounds(self, writer: Writer, chunk: Size) -> tuple[Size, Size]:
+    def bounds(self, writer: Writer, chunk: Size, step: int) -> tuple[Size, Size]:
         """Where in the depth a chunk starts, and the length of each of its segments."""
         group, piece = writer.indices(chunk, [self.runs // self.segments, self.pieces])
-        longest = ceil_div(self.run, self.pieces)
+        longest = round_up(ceil_div(self.run, self.pieces), step)
         length = (
             longest
             if self.run == longest * self.pieces

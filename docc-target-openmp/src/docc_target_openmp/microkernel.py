@@ -9,12 +9,12 @@ Winograd and attention. `b` is packed: one line of the tile's width for each (s,
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from docc.codegen.body import Body
-from docc.codegen.loops import Function, Pointer, splat
-from docc.sdfg.dtypes import DType, boolean, int64
+from docc.codegen.loops import Function, Pointer, intrinsic, splat
+from docc.sdfg.dtypes import DType, boolean, int64, uint32
 from docc.sdfg.scalar import FALSE, Expr, Op, Var, const, equal, index, op
 from docc.sdfg.symbolic import Size, ceil_div, hint, span, symbol
 from docc_target_openmp.cpu import Cpu
@@ -27,12 +27,22 @@ _EFFICIENCY = {1: 0.6, 2: 0.92, 3: 0.98, 4: 1.0}
 
 @dataclass(frozen=True)
 class Tile:
-    """`dtype` is that of `b` in memory. `a` and `c` have its arithmetic type."""
+    """`dtype` is that of `b`. `c` has its arithmetic type, and so has `a` unless paired."""
 
     dtype: DType
     rows: int
     vectors: int
     lanes: int
+    paired: bool = False
+    """Two steps of the depth are taken at once, and each lane of `b` holds both its elements."""
+
+    @property
+    def step(self) -> int:
+        return 2 if self.paired else 1
+
+    @property
+    def row_type(self) -> DType:
+        return self.dtype if self.paired else self.dtype.arithmetic
 
     @property
     def width(self) -> int:
@@ -44,14 +54,14 @@ class Tile:
         return hint(vectors * rows * depth) / _EFFICIENCY[self.vectors]
 
     def __repr__(self) -> str:
-        return f"{self.rows}x{self.width}"
+        return f"{self.rows}x{self.width}{'_paired' * self.paired}"
 
 
-def tiles_for(cpu: Cpu, dtype: DType, columns: Size) -> list[Tile]:
+def tiles_for(cpu: Cpu, dtype: DType, columns: Size, paired: bool = False) -> list[Tile]:
     """The best first. Rows play no part, so graphs of every batch size share one packed matrix."""
     tiles = [
         # Besides the accumulators, registers hold one line of b and one element of a.
-        Tile(dtype, min((cpu.registers - n - 1) // n, _MOST_ROWS), n, cpu.lanes(dtype))
+        Tile(dtype, min((cpu.registers - n - 1) // n, _MOST_ROWS), n, cpu.lanes(dtype), paired)
         for n in range(1, 5 if cpu.registers == 32 else 3)
     ]
     if not isinstance(columns, int):
@@ -122,7 +132,7 @@ def multiply(body: Body, tile: Tile, rows: Rows, height: Size, product: Product)
 @cache
 def _routine(tile: Tile, height: int) -> Function:
     wide, lanes = tile.dtype.arithmetic, tile.lanes
-    a, b, c = Pointer("a", 0, wide), Pointer("b", 0, tile.dtype), Pointer("c", 0, wide)
+    a, b, c = Pointer("a", 0, tile.row_type), Pointer("b", 0, tile.dtype), Pointer("c", 0, wide)
     offsets, ahead = Pointer("offsets", 0, int64), Pointer("ahead", 0, tile.dtype)
     segments, gap, depth, c_stride, pace = map(
         symbol, ("segments", "gap", "depth", "stride", "pace")
@@ -134,18 +144,17 @@ def _routine(tile: Tile, height: int) -> Function:
     sums = {at: body.variable(const(0, wide.vector(lanes)), "sum") for at in places}
     with body.loop(segments, "rolled", "segment") as s:
         starts = [body.size(offsets.at(r), symbol("any"), "start") for r in range(height)]
-        rows = [body.pointer(a.moved(start + s * gap), wide, "row") for start in starts]
-        with body.loop(depth, "rolled", "k") as k:
+        rows = [body.pointer(a.moved(start + s * gap), a.dtype, "row") for start in starts]
+        with body.loop(depth, "rolled", "k", step=tile.step) as k:
             step = s * depth + k
-            body.call("docc_prefetch", ahead, step * pace)
-            line = [
-                body.let(widened(b.at(step * tile.width + v * lanes, lanes)), "b")
-                for v in range(tile.vectors)
-            ]
+            for n in range(tile.step):
+                body.call("docc_prefetch", ahead, (step + n) * pace)
+            places_in_b = (step * tile.width + v * lanes * tile.step for v in range(tile.vectors))
+            line = [body.let(_vector(tile, b.moved(place)), "b") for place in places_in_b]
             for r, row in enumerate(rows):
-                element = body.let(splat(row.at(k), lanes), "a")
+                element = body.let(_broadcast(tile, row.moved(k)), "a")
                 for v in range(tile.vectors):
-                    body.assign(sums[r, v], op("fma", element, line[v], sums[r, v]))
+                    body.assign(sums[r, v], _added(tile, element, line[v], sums[r, v]))
     # Each call sums from zero, so a long product is a sum of short sums, and stays accurate.
     with body.when(accumulate):
         for r, v in places:
@@ -153,9 +162,25 @@ def _routine(tile: Tile, height: int) -> Function:
     for r, v in places:
         body.store(c.at(r * c_stride + v * lanes, lanes), sums[r, v])
     parameters = (a, offsets, segments, gap, depth, b, c, c_stride, accumulate, ahead, pace)
-    return body.function(f"multiply_{tile.dtype}_{height}x{tile.width}", parameters, "routine")
+    return body.function(
+        f"multiply_{tile.dtype}_{replace(tile, rows=height)}", parameters, "routine"
+    )
 
 
-def widened(vector: Expr) -> Expr:
-    wide = vector.dtype.arithmetic.vector(vector.dtype.lanes)
-    return Op("cast", (vector,), wide) if vector.dtype.is_half else vector
+def _vector(tile: Tile, b: Pointer) -> Expr:
+    if tile.paired:
+        return intrinsic("docc_pairs", b, dtype=uint32.vector(tile.lanes))
+    vector, wide = b.at(0, tile.lanes), b.dtype.arithmetic.vector(tile.lanes)
+    return Op("cast", (vector,), wide) if b.dtype.is_half else vector
+
+
+def _broadcast(tile: Tile, a: Pointer) -> Expr:
+    if tile.paired:
+        return intrinsic("docc_same_pair", a, dtype=uint32.vector(tile.lanes))
+    return splat(a.at(0), tile.lanes)
+
+
+def _added(tile: Tile, a: Expr, b: Expr, total: Expr) -> Expr:
+    if tile.paired:
+        return intrinsic("docc_dot_pairs", a, b, total, dtype=total.dtype)
+    return op("fma", a, b, total)

@@ -9,6 +9,7 @@ from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import TRUE, Expr, Memlet, guarded, may_fault, op, widen
 from docc.sdfg.symbolic import Size, ceil_div, coefficient
+from docc_target_openmp.microkernel import Tile
 
 
 def weight_type(dtype: DType) -> DType:
@@ -30,7 +31,21 @@ def pack(graph: Graph, field: Field, order: Sequence[int] | None = None, kept: i
     )
 
 
-def panels(matrix: Field, width: int, depth_rank: int = 1) -> Field:
+def packed_panels(graph: Graph, matrix: Field, tile: Tile, depth_rank: int = 1) -> Field:
+    """A dense copy of the `panels`. For a paired tile, two steps of the depth share each lane."""
+    whole = panels(matrix, tile.width, depth_rank)
+    if not tile.paired:
+        return pack(graph, whole, kept=depth_rank + 2)
+    *leading, depth, width = whole.shape
+    pairs = Field.of(
+        (*leading, depth // 2, width, 2),
+        lambda *at: whole.at(*at[:-3], at[-3] * 2 + at[-1], at[-2]),
+    )
+    copy = pack(graph, pairs, kept=depth_rank + 3)
+    return Field.of(whole.shape, lambda *at: copy.at(*at[:-2], at[-2] // 2, at[-1], at[-2] % 2))
+
+
+def panels(matrix: Field, width: int, depth_rank: int) -> Field:
     """[*batch, *depth, n] as [*batch, panel, *depth, lane], with zeros past the last column."""
     split, columns = len(matrix.shape) - 1 - depth_rank, matrix.shape[-1]
 
@@ -44,18 +59,20 @@ def panels(matrix: Field, width: int, depth_rank: int = 1) -> Field:
     return Field.of((*batch, ceil_div(columns, width), *depth, width), element)
 
 
-def with_contiguous_rows(graph: Graph, field: Field, order: Sequence[int] | None = None) -> Field:
-    """The field as plain memory of its arithmetic type, contiguous along `order[-1]`."""
+def with_contiguous_rows(
+    graph: Graph, field: Field, order: Sequence[int] | None = None, narrow: bool = False
+) -> Field:
+    """The field as plain memory, contiguous along `order[-1]`, and widened unless `narrow`."""
     inner = field.axes[-1 if order is None else order[-1]]
     value = field.value
     plain = isinstance(value, Memlet) and value.guard is TRUE and not may_fault(value)
-    if isinstance(value, Memlet) and plain and not value.dtype.is_half:
+    if isinstance(value, Memlet) and plain and (narrow or not value.dtype.is_half):
         container = graph.containers[value.container]
         if container.strides is not None:
             offset = container.offset(value.indices)
             if inner.extent == 1 or coefficient(offset, inner) == 1:
                 return field
-    wide = Field(field.axes, widen(value))
+    wide = field if narrow else Field(field.axes, widen(value))
     return pack(graph, wide, order, kept=1 if order is None else len(field.axes))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from docc.passes.implement import Plan, Site
-from docc.sdfg.dtypes import float32
+from docc.sdfg.dtypes import bfloat16, float32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Library, axes_of, positions
 from docc.sdfg.operations import Argsort, Attention, Conv, Matmul, Scan
@@ -23,7 +23,7 @@ from docc_target_openmp.ordered import MergeSort, RunningScan
 from docc_target_openmp.packing import (
     channels_last,
     pack,
-    panels,
+    packed_panels,
     weight_type,
     with_contiguous_rows,
 )
@@ -53,6 +53,14 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
             yield Plan("merge", 0, lambda g: g.add(replace(node, operation=MergeSort(descending))))
 
 
+def _tiles(site: Site, cpu: Cpu, columns: Size, run: Size) -> list[Tile]:
+    """For a product whose depth is contiguous in stretches of `run`."""
+    dtype = site.node.operands[1].dtype
+    # The instruction for pairs takes subnormal numbers for zero.
+    paired = dtype is bfloat16 and cpu.multiplies_pairs and site.fast_math and run % 2 == 0
+    return tiles_for(cpu, weight_type(dtype), columns, paired)
+
+
 def _matmul(site: Site, cpu: Cpu) -> Iterator[Plan]:
     node, (a, b) = site.node, site.node.operands
     rows, columns = a.shape[-2], b.shape[-1]
@@ -61,11 +69,11 @@ def _matmul(site: Site, cpu: Cpu) -> Iterator[Plan]:
         return
 
     def apply(tile: Tile, graph: Graph) -> None:
-        operands = with_contiguous_rows(graph, a), pack(graph, panels(b, tile.width), kept=3)
+        operands = with_contiguous_rows(graph, a, narrow=tile.paired), packed_panels(graph, b, tile)
         operation = TiledMatmul(len(a.shape) - 2, 1, columns, tile)
         graph.add(replace(node, operation=operation, operands=operands))
 
-    for tile in tiles_for(cpu, weight_type(b.dtype), columns):
+    for tile in _tiles(site, cpu, columns, a.shape[-1]):
         cycles = tile.cycles(volume(a.shape[:-1]), columns, a.shape[-1])
         yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
 
@@ -82,9 +90,7 @@ def _attention(site: Site, attention: Attention, cpu: Cpu) -> Iterator[Plan]:
         turned = Field.of(
             (*k.shape[:-2], k.shape[-1], keys), lambda *at: k.at(*at[:-2], at[-1], at[-2])
         )
-        packed = (
-            pack(graph, panels(x, t.width), kept=3) for x, t in zip((turned, v), tiles, strict=True)
-        )
+        packed = (packed_panels(graph, x, t) for x, t in zip((turned, v), tiles, strict=True))
         operands = (with_contiguous_rows(graph, q), *packed, *biases)
         operation = TiledAttention(attention, keys, features, *tiles)
         graph.add(replace(node, operation=operation, operands=operands))
@@ -98,7 +104,8 @@ def _direct(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
     columns, rank = filters // conv.groups, len(window)
 
     def apply(tile: Tile, graph: Graph) -> None:
-        source = with_contiguous_rows(graph, _padded(channels_last(image), conv.padding))
+        padded = _padded(channels_last(image), conv.padding)
+        source = with_contiguous_rows(graph, padded, narrow=tile.paired)
         unpadded = replace(conv, padding=(0,) * rank)
 
         def sample(g: Size, n: Size, *at: Size) -> Expr:
@@ -109,14 +116,14 @@ def _direct(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
 
         windows = Field.of((conv.groups, n, *pixels, *window, channels), sample)
         matrix = Field.of((conv.groups, *window, channels, columns), tap)
-        packed = pack(graph, panels(matrix, tile.width, rank + 1), kept=rank + 3)
+        packed = packed_panels(graph, matrix, tile, rank + 1)
         axes = axes_of((conv.groups, n, *pixels, columns))
         g, batch, *place, o = positions(axes)
         moved = node.over(axes, (batch, g * columns + o, *place))
         operation = TiledMatmul(1, rank + 1, columns, tile)
         graph.add(replace(moved, operation=operation, operands=(windows, packed)))
 
-    for tile in tiles_for(cpu, weight_type(weight.dtype), columns):
+    for tile in _tiles(site, cpu, columns, channels):
         cycles = tile.cycles(conv.groups * n * volume(pixels), columns, volume(window) * channels)
         cost = _overlapped(cycles, hint(volume(weight.shape)) * tile.dtype.bytes)
         yield Plan(f"direct {tile}", cost, partial(apply, tile))
@@ -164,7 +171,7 @@ def _winograd(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
     def plan(operation: winograd.Winograd) -> Plan:
         def apply(graph: Graph) -> None:
             matrix = Field.of((3, 3, channels, filters), lambda y, x, c, o: weight.at(o, c, y, x))
-            taps = pack(graph, panels(matrix, tile.width, 3), kept=5)
+            taps = packed_panels(graph, matrix, tile, 3)
             packed = graph.pack(winograd.transformed_weights(taps, operation.m))
             source = with_contiguous_rows(graph, channels_last(image))
             graph.add(replace(_channels_last(node), operation=operation, operands=(source, packed)))
