@@ -25,6 +25,7 @@ from unittest import mock
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing._internal import common_methods_invocations
+from torch.testing._internal.common_utils import noncontiguous_like
 from torch.testing._internal.opinfo import core
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -42,8 +43,10 @@ TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torc
 UNINITIALISED = re.compile(r"(new_)?empty.*|resize_|resize_as_")
 FREE_TIES = re.compile(r"topk|kthvalue")
 NO_EXTREMES = {
-    r".*conv.*|.*attention.*": "Convolution and attention: kernels differ in whether they multiply"
-    " an infinity by the zero of padding or of a mask.",
+    r".*conv.*": "Convolution: kernels differ in whether they multiply an infinite weight by the"
+    ' padding. With `math="fast"`, a NaN or an infinity can turn a whole tile of pixels into NaN.',
+    r".*attention.*": "Attention: kernels differ in whether they read masked values. A query with a"
+    " NaN gives NaN, where PyTorch's CPU kernel gives zeros.",
     r"(var|std)_mean.*|.*(group|batch|instance)_norm.*": "Norms, `var_mean` and `std_mean`: the"
     " order of the arithmetic decides between an infinity and NaN.",
     r".*gelu": "`gelu` of infinity is infinity. One of PyTorch's two CPU kernels gives NaN.",
@@ -260,7 +263,11 @@ def _cases(op, dtype, settings):
     samples = list(op.sample_inputs("cpu", dtype))
     random.Random(settings.seed).shuffle(samples)
     for sample in samples[: settings.limit]:
-        case = Case(op, sample.noncontiguous() if settings.noncontiguous else sample)
+        case = Case(op, sample)
+        if settings.noncontiguous:
+            case.tensors = [
+                noncontiguous_like(x) if x.layout is torch.strided else x for x in case.tensors
+            ]
         if case.runs():
             yield case
 
@@ -335,6 +342,8 @@ to {limit} of its samples, and compared with eager mode. This command writes the
 
 Integers and bools must be equal. Floats must agree within 1e-9 (float64), 2e-5 (float32), 2e-3
 (float16) or 1.6e-2 (bfloat16), or be at most twice as far from the float64 result as eager mode is.
+docc's sorts are stable. Where PyTorch leaves the order of equal values open, as in `topk`, their
+indices may differ.
 
 ## NaN and infinity
 

@@ -68,6 +68,13 @@ def test_core_operators_that_arrive_in_another_form(compiled):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_convolution_stays_native_when_its_stride_is_an_argument(compiled):
+    function = compiled(lambda x, w, n: F.conv1d(x, w, stride=n, padding=n + 1), dynamic=True)
+    for length, stride in [(20, 2), (31, 2), (20, 3)]:
+        function.check(torch.randn(2, 6, length), torch.randn(7, 6, 4), stride)
+    assert len(function.graphs) == 2
+
+
 def test_embedding_bags(compiled):
     def function(table, indices, starts, weights):
         return (

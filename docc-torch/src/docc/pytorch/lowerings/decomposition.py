@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.utils._pytree import tree_map_only
 
 from docc.pytorch.lowerings.table import TABLE, aten
 
@@ -24,8 +25,15 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     Random operators stay whole as well, so that they draw the numbers that eager draws.
     """
     known = {**core_aten_decompositions(), **get_decompositions(_BEYOND_CORE)}
-    return {
+    table = {
         op: decomposition
         for op, decomposition in known.items()
         if op not in TABLE and torch.Tag.nondeterministic_seeded not in op.tags
     }
+    return {**table, aten.convolution.default: _settle_geometry}
+
+
+def _settle_geometry(x: object, weight: object, bias: object, *geometry: object) -> Any:
+    """Keeps a convolution whole. Asking a symbolic stride for its value makes it a constant."""
+    tree_map_only(torch.SymInt, int, geometry)
+    return NotImplemented

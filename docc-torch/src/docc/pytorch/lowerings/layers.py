@@ -126,6 +126,13 @@ def _batch_norm_with_updates(site: Site, x: Tensor, *rest: Any) -> Any:
     )
 
 
+@lowers(aten._batch_norm_with_update_functional)
+def _batch_norm_with_reserve(site: Site, x: Tensor, *rest: Any) -> Any:
+    """The reserve is for cuDNN's backward pass."""
+    results = _batch_norm_with_updates(site, x, *rest[:4], True, *rest[4:])
+    return *results[:3], creation.full(site.graph, site.result(3).shape, 0), *results[3:]
+
+
 # Pooling
 
 
