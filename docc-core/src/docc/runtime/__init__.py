@@ -1,1 +1,6 @@
 """Loads and runs compiled code. Nothing here needs a compiler or PyTorch."""
+
+from docc.runtime.executor import GraphExecutor
+from docc.runtime.timing import BenchmarkResult
+
+__all__ = ["BenchmarkResult", "GraphExecutor"]

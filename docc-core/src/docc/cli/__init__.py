@@ -1,0 +1,35 @@
+"""The `docc` command. Each module here is one family of subcommands, and has `add_commands`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import TypeAlias
+
+from docc.errors import DoccError
+
+__all__ = ["main"]
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """A subcommand sets `action`: a function of the parsed arguments, which may give a status."""
+    parser = argparse.ArgumentParser(prog="docc", description="Compile, inspect and run models.")
+    parser.add_argument("--version", action="version", version=f"docc {version('docc-core')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for family in pkgutil.iter_modules(__path__):
+        if not family.name.startswith("_"):
+            importlib.import_module(f"{__name__}.{family.name}").add_commands(commands)
+    parsed = parser.parse_args(arguments)
+    try:
+        return parsed.action(parsed) or 0
+    except (DoccError, OSError) as error:
+        print(f"docc: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,7 @@
+"""`python -m docc.cli`."""
+
+import sys
+
+from docc.cli import main
+
+sys.exit(main())

@@ -1,0 +1,157 @@
+"""The Python side of `include/docc.h`: its structures, and finding a library for a device."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int32, c_int64, c_void_p
+from typing import Any
+
+from docc import errors
+from docc.errors import FormatError, TargetError
+from docc.runtime.manifest import Bundle
+
+ABI_VERSION = 1
+MAX_RANK = 16
+
+DTYPES = (
+    *("float32", "float64", "float16", "bfloat16"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"),
+)
+"""In the order of `docc_dtype`."""
+
+_ERRORS = (
+    errors.InputError,
+    errors.FormatError,
+    errors.TargetError,
+    errors.OutOfMemoryError,
+    errors.OutOfRangeError,
+    errors.DivisionByZeroError,
+)
+"""In the order of `docc_status`, after DOCC_OK."""
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("dtype", c_int32),
+        ("rank", c_int32),
+        ("shape", c_int64 * MAX_RANK),
+        ("device", c_char_p),
+        ("release", CFUNCTYPE(None, c_void_p)),
+        ("owner", c_void_p),
+    )
+
+
+def _fallible(*arguments: Any) -> Any:
+    return CFUNCTYPE(c_int, *arguments, c_char_p)
+
+
+class Api(ctypes.Structure):
+    """ctypes releases the GIL around each of these functions."""
+
+    _fields_ = (
+        ("abi_version", c_int64),
+        ("model_id", POINTER(c_char_p)),  # The first field of `docc_interface`.
+        ("unsupported", CFUNCTYPE(c_char_p)),
+        ("dlpack_type", CFUNCTYPE(c_int32)),
+        ("create", _fallible(c_char_p, POINTER(c_void_p))),
+        ("destroy", CFUNCTYPE(None, c_void_p)),
+        ("device", CFUNCTYPE(c_char_p, c_void_p)),
+        ("threads", CFUNCTYPE(c_int64, c_void_p, c_int64)),
+        ("load_file", _fallible(c_void_p, c_char_p)),
+        ("load_memory", _fallible(c_void_p, c_void_p, c_int64)),
+        ("set_params", _fallible(c_void_p, POINTER(c_char_p), POINTER(Tensor), c_int64)),
+        ("get_params", _fallible(c_void_p, POINTER(Tensor))),
+        ("check_input", _fallible(c_int64, POINTER(Tensor))),
+        ("forward", _fallible(c_void_p, POINTER(Tensor), c_int64, POINTER(Tensor), c_int64)),
+        ("time", _fallible(c_void_p, POINTER(Tensor), c_int64, c_int64, POINTER(ctypes.c_double))),
+        ("copy", _fallible(POINTER(Tensor), c_char_p, POINTER(Tensor))),
+    )
+
+
+def call(function: Any, *arguments: object) -> None:
+    """Call a function of `Api` that gives a status."""
+    text = ctypes.create_string_buffer(1024)
+    if status := function(*arguments, text):
+        raise _ERRORS[status - 1](text.value.decode(errors="replace"))
+
+
+def c_text(text: str | os.PathLike[str]) -> bytes:
+    encoded = os.fsencode(text)
+    if b"\0" in encoded:
+        raise errors.InputError(f"{text!r} holds a null character")
+    return encoded
+
+
+def find_api(bundle: Bundle, device: str, only: str | None = None) -> Api:
+    """Of the first library for `device` that this machine can run, or of the one called `only`."""
+    libraries = bundle.manifest["libraries"]
+    refusals = []
+    for library in libraries:
+        if library["device"] == device.partition(":")[0] and only in (None, library["file"]):
+            try:
+                return _open(bundle, library["file"])
+            except TargetError as error:
+                refusals.append(error)
+    if refusals:
+        raise refusals[-1]
+    others = ", ".join(f'{library["file"]} for "{library["device"]}"' for library in libraries)
+    raise TargetError(
+        f'{only or bundle.label} was not exported for "{device}": the folder has {others}. '
+        f'Choose one of those devices, or export again with a target for "{device}".'
+    )
+
+
+_loaded: dict[bytes, ctypes.CDLL] = {}
+"""By content. A library is never unloaded, since its threads may outlive the model."""
+
+
+def _open(bundle: Bundle, file: str) -> Api:
+    label, content = f"{bundle.label}/{file}", bundle.library(file)
+    if content not in _loaded:
+        _require_whole(label, content)
+        _loaded[content] = _load(label, content)
+    library = _loaded[content]
+    exported = hasattr(library, "docc_exported")
+    version = c_int64.in_dll(library, "docc_exported").value if exported else 0
+    if version != ABI_VERSION:
+        raise FormatError(f"{label} has ABI version {version}, but expected {ABI_VERSION}")
+    api = Api.in_dll(library, "docc_exported")
+    found, expected = api.model_id[0].decode(), bundle.manifest["model_id"]
+    if found != expected:
+        raise FormatError(f"{label} belongs to model {found}, but expected {expected}")
+    if missing := api.unsupported():
+        raise TargetError(
+            f"{label} needs {missing.decode()}, which this machine lacks. Export for its hardware."
+        )
+    return api
+
+
+def _require_whole(label: str, content: bytes) -> None:
+    """dlopen crashes on a truncated file. An ELF header says where the table at the end lies."""
+    if len(content) < 64 or not content.startswith(b"\x7fELF"):
+        raise FormatError(f"{label} is truncated or no library")
+    table, entry, entries = struct.unpack_from("<Q10xHH", content, 40)
+    if (needed := table + entry * entries) > len(content):
+        raise FormatError(f"{label} is truncated: expected {needed} bytes, found {len(content)}")
+
+
+def _load(label: str, content: bytes) -> ctypes.CDLL:
+    """From a file in memory, which needs no writable folder and which nobody can overwrite."""
+    # Some builds of Python lack os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"docc", 1)
+    if descriptor < 0:
+        raise TargetError(f"cannot load {label}: {os.strerror(ctypes.get_errno())}")
+    with open(descriptor, "wb") as file:
+        file.write(content)
+        file.flush()
+        # dlopen gives the old library for a path that it has seen, and descriptors are reused.
+        bits = f"{os.fstat(descriptor).st_ino:b}"
+        path = f"/proc/self/fd/{bits.replace('0', '/').replace('1', './')}{descriptor}"
+        try:
+            return ctypes.CDLL(path)
+        except OSError as error:
+            reason = str(error).removeprefix(f"{path}: ")
+            raise TargetError(f"this machine cannot load {label}: {reason}") from None

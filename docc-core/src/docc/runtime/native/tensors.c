@@ -1,0 +1,175 @@
+/* Element types, and the checks and sizes that follow from the shapes of a call's inputs. */
+#include <math.h>
+
+#include "runtime.h"
+
+static const struct {
+  const char *name, *in_safetensors;
+  int bytes;
+} DTYPES[] = {
+    [DOCC_FLOAT32] = {"float32", "F32", 4}, [DOCC_FLOAT64] = {"float64", "F64", 8},
+    [DOCC_FLOAT16] = {"float16", "F16", 2}, [DOCC_BFLOAT16] = {"bfloat16", "BF16", 2},
+    [DOCC_INT8] = {"int8", "I8", 1},        [DOCC_INT16] = {"int16", "I16", 2},
+    [DOCC_INT32] = {"int32", "I32", 4},     [DOCC_INT64] = {"int64", "I64", 8},
+    [DOCC_UINT8] = {"uint8", "U8", 1},      [DOCC_UINT16] = {"uint16", "U16", 2},
+    [DOCC_UINT32] = {"uint32", "U32", 4},   [DOCC_UINT64] = {"uint64", "U64", 8},
+    [DOCC_BOOL] = {"bool", "BOOL", 1},
+};
+enum { DTYPE_COUNT = sizeof DTYPES / sizeof *DTYPES };
+
+typedef struct {
+  char text[400];
+} phrase;
+
+__attribute__((format(printf, 2, 3))) static void append(phrase *to, const char *format, ...) {
+  size_t used = strlen(to->text);
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(to->text + used, sizeof to->text - used, format, arguments);
+  va_end(arguments);
+}
+
+/* Such as "float32[1, 3]". The tensor may hold anything. */
+static phrase describe(const docc_tensor *tensor) {
+  phrase said = {""};
+  bool known = tensor->dtype >= 0 && tensor->dtype < DTYPE_COUNT;
+  append(&said, "%s[", known ? DTYPES[tensor->dtype].name : "unknown");
+  if (tensor->rank < 0 || tensor->rank > DOCC_MAX_RANK) append(&said, "rank %d", tensor->rank);
+  else
+    for (int d = 0; d < tensor->rank; d++)
+      append(&said, "%s%" PRId64, d ? ", " : "", tensor->shape[d]);
+  append(&said, "]");
+  return said;
+}
+
+/* -1 if the tensor is malformed or too large. */
+static int64_t bytes_of(const docc_tensor *tensor) {
+  if (tensor->dtype < 0 || tensor->dtype >= DTYPE_COUNT) return -1;
+  if (tensor->rank < 0 || tensor->rank > DOCC_MAX_RANK) return -1;
+  double bytes = DTYPES[tensor->dtype].bytes;
+  bool empty = false;
+  for (int d = 0; d < tensor->rank; d++) {
+    if (tensor->shape[d] < 0) return -1;
+    if (tensor->shape[d]) bytes *= (double)tensor->shape[d];
+    else empty = true;
+  }
+  return bytes > MAX_BYTES ? -1 : empty ? 0 : (int64_t)bytes;
+}
+
+static docc_tensor tensor_like(const docc_spec *spec) {
+  docc_tensor tensor = {.dtype = spec->dtype, .rank = spec->rank};
+  for (int d = 0; d < spec->rank; d++) tensor.shape[d] = spec->shape[d];
+  return tensor;
+}
+
+static bool fits(const docc_spec *spec, const docc_tensor *tensor) {
+  if (tensor->dtype != spec->dtype || tensor->rank != spec->rank) return false;
+  for (int d = 0; d < spec->rank; d++)
+    if (spec->shape[d] >= 0 && spec->shape[d] != tensor->shape[d]) return false;
+  return true;
+}
+
+static docc_status check_count(const char *what, const docc_spec *specs, int64_t expected,
+                               int64_t got, docc_error *error) {
+  if (got == expected) return DOCC_OK;
+  phrase names = {""};
+  for (int64_t i = 0; i < expected; i++) append(&names, "%s\"%s\"", i ? ", " : "", specs[i].name);
+  return fail(error, DOCC_ERROR_INPUT, "expected %" PRId64 " %s%s (%s), but got %" PRId64, expected,
+              what, expected == 1 ? "" : "s", names.text, got);
+}
+
+static docc_status check_input(int64_t position, const docc_tensor *input, docc_error *error) {
+  if (position < 0 || position >= model.interface.input_count)
+    return fail(error, DOCC_ERROR_INPUT, "the model has no input %" PRId64, position);
+  const docc_spec *spec = &model.interface.inputs[position];
+  if (!fits(spec, input))
+    return fail(error, DOCC_ERROR_INPUT, "input \"%s\": expected %s, but got %s", spec->name,
+                spec->text, describe(input).text);
+  int64_t bytes = bytes_of(input);
+  if (bytes < 0)
+    return fail(error, DOCC_ERROR_INPUT, "input \"%s\": %s is negative or too large", spec->name,
+                describe(input).text);
+  if (bytes && (!input->data || (uintptr_t)input->data % DTYPES[spec->dtype].bytes))
+    return fail(error, DOCC_ERROR_INPUT, "input \"%s\": expected an address aligned for %s, but "
+                "got %p", spec->name, DTYPES[spec->dtype].name, input->data);
+  return DOCC_OK;
+}
+
+/* In doubles, as Python would work it out: nothing traps or wraps, and what is too large shows. */
+static double evaluate(const size_step *step, const double *values, const docc_tensor *inputs) {
+  if (step->operation == NUMBER) return step->number;
+  if (step->operation == EXTENT) return (double)inputs[step->a].shape[step->b];
+  double a = values[step->a], b = values[step->b];
+  switch (step->operation) {
+    case ADD: return a + b;
+    case MUL: return a * b;
+    case DIV: return a / b;
+    case FLOORDIV: return floor(a / b);
+    case MOD: return a - floor(a / b) * b;
+    case POW: return pow(a, b);
+    case MIN: return b < a ? b : a;
+    case MAX: return b > a ? b : a;
+    case FLOOR: return floor(a);
+    case CEIL: return ceil(a);
+    case TRUNC: return trunc(a);
+    case ROUND: return rint(a);
+    case EQ: return a == b;
+    case NE: return a != b;
+    case LT: return a < b;
+    case LE: return a <= b;
+    case AND: return a && b;
+    case OR: return a || b;
+    default: return !a;
+  }
+}
+
+static bool is_size(double value) { return fabs(value) <= MAX_BYTES; }
+
+/* Such as `batch = 2 (from input "x")`. */
+static phrase dimensions(const double *values) {
+  phrase said = {""};
+  for (int64_t i = 0; i < model.dimension_count; i++) {
+    const dimension *each = &model.dimensions[i];
+    append(&said, "%s%s = %.0f (from input \"%s\")", i ? ", " : "", each->name, values[each->step],
+           model.interface.inputs[each->input].name);
+  }
+  return said;
+}
+
+/* Checks the inputs, and gives the symbols' values and the outputs' shapes. `values` has room for
+   each step. */
+static docc_status solve(const docc_tensor *inputs, double *values, int64_t *symbols,
+                         docc_tensor *outputs, docc_error *error) {
+  const docc_interface *face = &model.interface;
+  for (int64_t i = 0; i < face->input_count; i++) TRY(check_input(i, &inputs[i], error));
+  for (int64_t s = 0; s < model.step_count; s++)
+    values[s] = evaluate(&model.steps[s], values, inputs);
+
+  for (int64_t i = 0; i < face->input_count; i++)
+    for (int d = 0; d < inputs[i].rank; d++)
+      if (values[model.inputs[i].extents[d]] != (double)inputs[i].shape[d])
+        return fail(error, DOCC_ERROR_INPUT, "input \"%s\": expected %s with %s, but got %s",
+                    face->inputs[i].name, face->inputs[i].text, dimensions(values).text,
+                    describe(&inputs[i]).text);
+  for (int64_t c = 0; c < model.condition_count; c++)
+    if (values[model.conditions[c].step] != 1)
+      return fail(error, DOCC_ERROR_INPUT, "expected input shapes with %s, but got %s",
+                  model.conditions[c].text, dimensions(values).text);
+
+  bool sound = true;
+  for (int64_t s = 0; s < model.symbol_count; s++) {
+    sound &= is_size(values[model.symbols[s]]);
+    symbols[s] = sound ? (int64_t)values[model.symbols[s]] : 0;
+  }
+  for (int64_t o = 0; o < face->output_count; o++) {
+    outputs[o] = tensor_like(&face->outputs[o]);
+    for (int d = 0; d < outputs[o].rank; d++) {
+      double extent = values[model.outputs[o].extents[d]];
+      outputs[o].shape[d] = is_size(extent) ? (int64_t)extent : -1;
+    }
+    sound &= bytes_of(&outputs[o]) >= 0;
+  }
+  if (sound) return DOCC_OK;
+  return fail(error, DOCC_ERROR_INPUT, "a size is negative or too large with %s",
+              dimensions(values).text);
+}

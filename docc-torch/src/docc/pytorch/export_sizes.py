@@ -1,0 +1,133 @@
+"""The dynamic dimensions of an ExportedProgram, and what tracing assumes of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from docc.errors import UnsupportedError
+from docc.exporter import Dimension, Formula
+from docc.exporter.formulas import Value
+
+_OPERATIONS = {
+    **{"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"},
+    **{"FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod"},
+    **{"IntTrueDiv": "div", "FloatTrueDiv": "div"},
+    **{"Pow": "pow", "PowByNatural": "pow", "FloatPow": "pow"},
+    **{"floor": "floor", "FloorToInt": "floor", "ceiling": "ceil", "CeilToInt": "ceil"},
+    **{"TruncToInt": "trunc", "TruncToFloat": "trunc", "RoundToInt": "round"},
+    **{"Equality": "eq", "Unequality": "ne", "LessThan": "le", "StrictLessThan": "lt"},
+    **{"And": "and", "Or": "or", "Not": "not"},
+}
+"""By the names of SymPy's and PyTorch's classes."""
+
+
+class DynamicSizes:
+    """New symbols for those of a program, so that tracing it again shows all that is assumed.
+
+    Unless `exact_ranges`, a least size of 2 may be PyTorch's default, and then admits 1 as well.
+    """
+
+    def __init__(
+        self, program: ExportedProgram, inputs: Sequence[tuple[str, Any]], exact_ranges: bool
+    ) -> None:
+        self._environment = ShapeEnv()
+        self.mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
+        self.dimensions: list[Dimension] = []
+        self.values: list[torch.SymInt] = []
+        self._renewed: dict[sympy.Symbol, torch.SymInt] = {}
+        self._by_symbol: dict[sympy.Symbol, Dimension] = {}
+        self._bounds: list[Value] = []
+
+        places: list[tuple[Any, int, int]] = [
+            (size.node, position, axis)
+            for position, (_, example) in enumerate(inputs)
+            for axis, size in enumerate(example.shape)
+            if isinstance(size, torch.SymInt) and len(size.node.expr.free_symbols) == 1
+        ]
+        for node, position, axis in sorted(places, key=lambda place: not place[0].expr.is_Symbol):
+            (old,) = node.expr.free_symbols
+            offset, scale = node.expr.subs(old, 0), node.expr.coeff(old)
+            if old in self._renewed or node.expr != scale * old + offset:
+                continue
+            name = _given_name(node.shape_env, old) or f"{inputs[position][0]}_dim{axis}"
+            bounds = program.range_constraints.get(old) or node.shape_env.var_to_range[old]
+            low = 1 if bounds.lower == 2 and not exact_ranges else max(int(bounds.lower), 1)
+            high = int(bounds.upper) if bounds.upper.is_Integer else math.inf
+            example = max(low, 2) if node.hint is None else int((node.hint - offset) // scale)
+            dimension = Dimension(name, position, axis, int(scale), int(offset))
+            self._renewed[old] = self._declare(dimension, low, high, example)
+
+    def _declare(self, dimension: Dimension, low: int, high: float, example: int) -> torch.SymInt:
+        environment, source = self._environment, ConstantSource(f"size{len(self.values)}")
+        new = environment.create_symbol(
+            example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
+        )
+        self._bounds.append(Formula("le", (low, dimension)))
+        if math.isfinite(high):
+            self._bounds.append(Formula("le", (dimension, high)))
+        upper = int(high) if math.isfinite(high) else environment.var_to_range[new].upper
+        environment.constrain_symbol_range(new, low, upper)
+        value = environment.create_symintnode(new, hint=example, source=source)
+        assert isinstance(value, torch.SymInt) and isinstance(new, sympy.Symbol)
+        self._by_symbol[new] = dimension
+        self.dimensions.append(dimension)
+        self.values.append(value)
+        return value
+
+    def fake(self, example: torch.Tensor) -> torch.Tensor:
+        """Row-major, and with the new symbols in its shape."""
+
+        def renewed(size: sympy.Expr) -> Any:
+            if size.is_Integer or size in self._renewed:
+                return self._renewed[size] if size.is_Symbol else int(size)
+            if isinstance(size, sympy.Add | sympy.Mul):
+                return (sum if size.is_Add else math.prod)(map(renewed, size.args))
+            raise UnsupportedError(f"an input has the size {size}, which no other input explains")
+
+        shape = [renewed(n.node.expr) if isinstance(n, torch.SymInt) else n for n in example.shape]
+        with self.mode:
+            return torch.empty(shape, dtype=example.dtype, device=example.device)
+
+    def knows(self, expression: sympy.Basic) -> bool:
+        return bool(expression.free_symbols <= self._by_symbol.keys())
+
+    def formula(self, expression: sympy.Basic) -> Value:
+        kind = type(expression).__name__
+        if expression in self._by_symbol:
+            return self._by_symbol[expression]
+        if expression in (sympy.true, sympy.false):
+            return int(bool(expression))
+        if expression.is_Number:
+            return int(expression) if expression.is_Integer else float(expression)
+        if kind in ("GreaterThan", "StrictGreaterThan"):
+            return self.formula(expression.reversed)
+        if kind in ("ToFloat", "Identity"):
+            return self.formula(expression.args[0])
+        if kind not in _OPERATIONS:
+            raise UnsupportedError(f"an exported model cannot work out the size {expression}")
+        parts = expression.as_ordered_terms() if kind == "Add" else expression.args
+        return Formula.of(_OPERATIONS[kind], *map(self.formula, parts))
+
+    def conditions(self) -> Iterator[Value]:
+        """The ranges, and all that the tracing so far has relied on."""
+        yield from self._bounds
+        deferred = self._environment.deferred_runtime_asserts.values()
+        facts = [guard.expr for guard in self._environment.guards]
+        facts += [assertion.expr for assertions in deferred for assertion in assertions]
+        yield from map(self.formula, filter(self.knows, facts))
+
+
+def _given_name(environment: ShapeEnv, symbol: sympy.Symbol) -> str | None:
+    """The name of its `torch.export.Dim`, which a saved program has lost."""
+    names = environment.source_name_to_debug_name
+    sources = (source.name for source in environment.var_to_sources.get(symbol, ()))
+    return next(filter(str.isidentifier, (names.get(s, s) for s in sources)), None)

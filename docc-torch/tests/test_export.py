@@ -1,0 +1,214 @@
+"""Exports of small modules, run through GraphExecutor and compared with eager."""
+
+import json
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.export import Dim
+
+import docc.pytorch
+from docc.cli import main
+from docc.errors import FormatError, InputError, OptionError, OutOfRangeError, UnsupportedError
+from docc.runtime import GraphExecutor
+
+
+class Forward(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def export(model, inputs, **options):
+        run = GraphExecutor(docc.pytorch.export(model, inputs, tmp_path / "model", **options))
+        run.set_output_type("torch")
+        return run
+
+    return export
+
+
+def assert_matches(run, model, *inputs):
+    expected = [x for x in torch.utils._pytree.tree_leaves(model(*inputs)) if x is not None]
+    torch.testing.assert_close(run(*inputs), expected, rtol=1e-4, atol=1e-5)
+
+
+def small_network():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(288, 5)
+    network = nn.Sequential(*layers)
+    network(torch.randn(4, 3, 8, 8))
+    return network.eval()
+
+
+def test_weights_have_their_state_dict_names_and_can_be_swapped(exported, tmp_path):
+    model, other, x = small_network(), small_network(), torch.randn(1, 3, 8, 8)
+    run = exported(model, x, dynamic_shapes=({0: Dim("batch", max=9)},))
+    assert (run.input_names, run.input_shapes) == (["input"], [("batch", 3, 8, 8)])
+    assert (run.output_names, run.output_shapes) == (["output0"], [("batch", 5)])
+    saved = safetensors.torch.load_file(tmp_path / "model/weights.safetensors")
+    torch.testing.assert_close(saved, dict(model.state_dict()), rtol=0, atol=0)
+    for batch in (1, 2, 9):
+        assert_matches(run, model, torch.randn(batch, 3, 8, 8))
+    with pytest.raises(InputError, match=r'batch <= 9, but got batch = 10 \(from input "input"\)'):
+        run(torch.randn(10, 3, 8, 8))
+
+    run.load_params(other.state_dict())
+    assert_matches(run, other, x)
+    # Checkpoints often leave out the counter, which no kernel reads.
+    state = {k: v for k, v in model.state_dict(keep_vars=True).items() if "tracked" not in k}
+    run.load_params(state)
+    assert_matches(run, model, x.to(memory_format=torch.channels_last).requires_grad_())
+
+
+Pair = namedtuple("Pair", "low high")
+
+
+class Nested(nn.Module):
+    def forward(self, X, extra, *, scale, flag=False, mask=None):
+        y = (X + extra["bias"][0]) * scale if flag else X
+        return {"y": y, "more": [Pair(y.amin(0), y.amax()), None, X], "rows": X.shape[0] + 1}
+
+
+def test_keyword_inputs_and_nested_outputs(exported):
+    x, y = torch.randn(3, 4), torch.randn(5, 4)
+    rows = {0: Dim("rows")}
+    run = exported(
+        Nested(),
+        (x, {"bias": [x]}),
+        kwargs={"flag": True, "scale": torch.tensor(2.0), "mask": None},
+        dynamic_shapes={"X": rows, "extra": {"bias": [rows]}}
+        | dict.fromkeys(["flag", "scale", "mask"]),
+    )
+    assert run.input_names == ["X", "extra.bias.0", "scale"]
+    assert run.output_names == ["y", "more.0.low", "more.0.high", "more.2", "rows"]
+    run.run(X=y, scale=np.float32(3), **{"extra.bias.0": y * y})
+    result = (y + y * y) * 3
+    expected = [result, result.amin(0), result.amax(), y, torch.tensor(6)]
+    torch.testing.assert_close(run.get_outputs(), expected)
+    with pytest.raises(
+        InputError, match=r"expected float32\[rows, 4\] with rows = 5 .* got .*3, 4"
+    ):
+        run(y, x, np.float32(3))
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 6), nn.Linear(6, 11, bias=False)
+        self.head.weight = self.embed.weight
+        self.register_buffer("steps", torch.arange(6.0), persistent=False)
+        self.plain = torch.linspace(0, 1, 11)
+
+    def forward(self, tokens):
+        return self.head(self.embed(tokens) + self.steps) * self.plain + torch.tensor([0.5] * 11)
+
+
+def test_tied_weights_and_constants(exported):
+    other, tokens = Tied(), torch.tensor([[1, 10, 3]])
+    run = exported(Tied(), {"tokens": tokens})
+    assert len({"embed.weight", "head.weight"} & run.params.keys()) == 1
+    for names in (["embed.weight", "head.weight"], ["embed.weight"], ["head.weight"]):
+        other = Tied()
+        run.load_params({name: other.state_dict()[name] for name in names})
+        assert_matches(run, other, tokens)
+    with pytest.raises(InputError, match="are one weight in the model, but their values differ"):
+        run.load_params({"embed.weight": torch.ones(11, 6), "head.weight": torch.zeros(11, 6)})
+    with pytest.raises(OutOfRangeError):
+        run(tokens + 1)
+    assert_matches(run, other, tokens)
+
+
+def test_derived_sizes_and_those_that_need_floats(exported):
+    model = Forward(lambda x: nn.functional.interpolate(x.view(1, 2, -1), scale_factor=1.5))
+    run = exported(model, torch.randn(8), dynamic_shapes=({0: 2 * Dim("half", min=2)},))
+    assert run.input_shapes == [("2 * half",)]
+    for length in (4, 6, 14):
+        assert_matches(run, model, torch.randn(length))
+    for length in (2, 7):
+        with pytest.raises(InputError, match="half"):
+            run(torch.randn(length))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_branch_on_a_size_becomes_a_condition(exported, tmp_path, saved):
+    model, x = Forward(lambda x: x + 1 if x.shape[0] % 3 == 1 else x - 1), torch.randn(4)
+    if saved:
+        program = torch.export.export(model, (x,), dynamic_shapes=({0: Dim.AUTO},))
+        torch.export.save(program, tmp_path / "model.pt2")
+        run = exported(torch.export.load(tmp_path / "model.pt2"), None)
+    else:
+        run = exported(model, x, dynamic_shapes=({0: Dim.AUTO},))
+    assert_matches(run, model, torch.randn(7))
+    with pytest.raises(InputError, match="x_dim0 % 3 == 1, but got x_dim0 = 5"):
+        run(torch.randn(5))
+
+
+def test_a_program_is_right_at_size_one_although_tracing_assumed_two(exported):
+    model = Forward(lambda x: x[:2].sum(0) + x.mean(0))
+    program = torch.export.export(model, (torch.randn(4, 3),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    run = exported(program, None)
+    for rows in (1, 2, 5):
+        assert_matches(run, model, torch.randn(rows, 3))
+
+
+def test_half_precision_and_an_example_that_is_not_row_major(exported):
+    model = Forward(lambda x: x.permute(0, 2, 3, 1).view(-1, 3) * 2)
+    x = torch.randn(2, 3, 4, 5, dtype=torch.bfloat16)
+    last = x.to(memory_format=torch.channels_last)
+    run = exported(model, last)
+    assert run.input_dtypes == run.output_dtypes == ["bfloat16"]
+    torch.testing.assert_close(run(x) + run(last), [model(last)] * 2, rtol=0, atol=0)
+
+
+def test_control_flow(exported):
+    model = Forward(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    run = exported(model, torch.ones(3))
+    assert_matches(run, model, torch.ones(3))
+    assert_matches(run, model, -torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Forward(lambda x: torch.linalg.qr(x)[0].nonzero()), "linalg_qr.*nonzero"),
+        (Forward(lambda x: x.add_(1) * 2), "changes x"),
+        (Forward(lambda x: x.t()[0].zero_() + 1), "changes x"),
+        (nn.BatchNorm1d(3), r"running_mean.*\.eval\(\)"),
+        (nn.Dropout(), "dropout"),
+    ],
+)
+def test_what_cannot_run_alone_is_refused_by_name(tmp_path, model, message):
+    with pytest.raises(UnsupportedError, match=message):
+        docc.pytorch.export(model, torch.randn(3, 3), tmp_path / "model")
+    assert not (tmp_path / "model").exists()
+
+
+def test_bad_arguments_are_refused_before_tracing(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FormatError, match="neither empty nor an exported model"):
+        docc.pytorch.export(Forward(None), torch.ones(1), tmp_path)
+    with pytest.raises(OptionError, match="not builtin_function"):
+        docc.pytorch.export(torch.sin, torch.ones(1), tmp_path / "model")
+
+
+def test_the_command_compiles_a_saved_program(tmp_path, capsys):
+    model, file, folder = small_network(), tmp_path / "it's a modèl.pt2", tmp_path / "out dir"
+    shapes = ({0: Dim("batch")},)
+    program = torch.export.export(model, (torch.randn(2, 3, 8, 8),), dynamic_shapes=shapes)
+    torch.export.save(program, file)
+    assert main(["compile", str(file), "-o", str(folder), "-t", "sequential"]) == 0
+    assert json.loads((folder / "manifest.json").read_text())["libraries"][0]["device"] == "cpu"
+    run = GraphExecutor(folder / "sequential.so")
+    run.set_output_type("torch")
+    assert_matches(run, model, torch.randn(1, 3, 8, 8))
+
+    file.write_bytes(file.read_bytes()[:1000])
+    assert main(["compile", str(file), "-o", str(folder)]) == 1
+    assert "is truncated" in capsys.readouterr().err
