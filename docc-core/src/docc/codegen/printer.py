@@ -181,8 +181,8 @@ def _load(access: Memlet) -> str:
         text = f"*({_type(access.dtype)} *)&{text}"
     if access.guard is TRUE:
         return text
-    zero = "{0}" if access.dtype.lanes > 1 else "0"
-    return f"({_spell(access.guard)} ? {text} : ({_type(access.dtype)}){zero})"
+    zero = "docc_zero({})" if access.dtype.lanes > 1 else "({})0"
+    return f"({_spell(access.guard)} ? {text} : {zero.format(_type(access.dtype))})"
 
 
 def _is_promoted(term: Op) -> bool:

@@ -32,6 +32,7 @@ DOCC_VECTORS(uint32, uint32_t)
 
 /* Subtracting zero keeps every value, -0.0 included. */
 #define docc_splat(V, x) ((x) - (V){0})
+#define docc_zero(V) (V){0}
 
 #define DOCC_WIDEN(lanes, x) \
   ((docc_float32x##lanes)(__builtin_convertvector(x, docc_uint32x##lanes) << 16))
