@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from docc.plugins.registry import registry
 
-_CORE = ("codegen", "compiler", "ops", "passes", "sdfg")
+_CORE = ("codegen", "compiler", "gpu", "ops", "passes", "sdfg")
 
 
 def cache_folder() -> Path:

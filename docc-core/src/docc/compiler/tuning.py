@@ -16,7 +16,6 @@ from docc.compiler.toolchain import available_cpus
 from docc.passes.implement import Chooser, Plan, Site, cheapest
 from docc.passes.simplify import renamed
 from docc.plugins.target import Target
-from docc.runtime.memory import Buffer
 from docc.sdfg import SDFG, Container, Role
 from docc.sdfg.scalar import may_fault
 from docc.sdfg.symbolic import hint
@@ -60,10 +59,13 @@ class Tuner:
             return cheapest(site, [plan for plan in plans if plan.name == name] or plans)
 
         compiled = self._build(sdfg, insist, name)
-        arrays = [_ones(container) for container in sdfg.arguments]
-        packed = [Buffer(item.bytes) for item in compiled.signature.packed]
-        addresses = [array.ctypes.data for array in arrays] + [b.address for b in packed]
         program, evicting = compiled.load(), np.ones(_EVICTING_BYTES, np.uint8)
+        arrays = [_ones(container) for container in sdfg.arguments]
+        sizes = [*(array.nbytes for array in arrays), *(p.bytes for p in compiled.signature.packed)]
+        buffers = [program.allocate(size) for size in sizes]
+        addresses = [buffer.address for buffer in buffers]
+        for address, array in zip(addresses, arrays, strict=False):
+            program.copy_in(address, array)
         program.prepare(addresses, self._threads)
         times = []
         for _ in range(_TRIES):

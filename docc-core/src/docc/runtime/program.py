@@ -6,6 +6,9 @@ import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_double, c_int, c_int64, c_uint64, c_void_p
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from docc.errors import DivisionByZeroError, DoccError, OutOfRangeError, TargetError
 from docc.runtime.memory import Buffer
@@ -53,12 +56,23 @@ class Program:
             raise TargetError(f"{path} needs {missing.decode()}, which this machine lacks")
         self._idle_workspaces: list[Buffer] = []
 
+    def allocate(self, size: int) -> Buffer:
+        """Memory of the kind that this program's buffers must be in."""
+        return Buffer(size)
+
+    def copy_in(self, address: int, array: NDArray[Any]) -> None:
+        """From a contiguous array to such memory."""
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    def copy_out(self, array: NDArray[Any], address: int) -> None:
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
     def prepare(self, buffers: Sequence[int], threads: int) -> None:
         """Fill the packed buffers. One whose address is 0 is skipped."""
         call = _Call(ctypes.addressof(addresses := _addresses(buffers)), threads=threads)
-        workspace = Buffer(self._library.docc_prepare_workspace(ctypes.byref(call)))
+        workspace = self.allocate(self._library.docc_prepare_workspace(ctypes.byref(call)))
         call.workspace = workspace.address
-        _check(self._library.docc_prepare(ctypes.byref(call)))
+        _check(self._invoke(self._library.docc_prepare, call))
         del addresses
 
     def run(
@@ -80,7 +94,7 @@ class Program:
             call.seconds = ctypes.addressof(timers)
         workspace = self._workspace(self._library.docc_run_workspace(ctypes.byref(call)))
         call.workspace = workspace.address
-        status = self._library.docc_run(ctypes.byref(call))
+        status = self._invoke(self._library.docc_run, call)
         self._idle_workspaces.append(workspace)
         if raised:
             raise raised.pop()
@@ -99,13 +113,16 @@ class Program:
         self._library.docc_fingerprint(regions, c_int64(len(hashes)), hashes)
         return bytes(hashes)
 
+    def _invoke(self, entry: Callable[..., int], call: ctypes.Structure) -> int:
+        return entry(ctypes.byref(call))
+
     def _workspace(self, size: int) -> Buffer:
         try:
             workspace = self._idle_workspaces.pop()
         except IndexError:
-            return Buffer(size)
+            return self.allocate(size)
         # Sizes that creep up, as a key-value cache does, should not allocate on every call.
-        return workspace if workspace.size >= size else Buffer(size + size // 8)
+        return workspace if workspace.size >= size else self.allocate(size + size // 8)
 
     def _callback(self, externs: Externs, raised: list[BaseException]) -> object:
         counts = dict(self.signature.extern_buffers)

@@ -8,7 +8,6 @@ import numpy as np
 
 from docc.compiler import Compiled, Options, compile_sdfg
 from docc.plugins import Target
-from docc.runtime.memory import Buffer
 from docc.sdfg import SDFG, Container, interpret
 from docc.sdfg.primitives import Array
 from docc.sdfg.symbolic import Symbol, evaluate
@@ -39,7 +38,7 @@ def execute(
     sizes: Sizes | None = None,
     threads: int = 1,
 ) -> list[Array]:
-    """Run `prepare` and `run` on host memory. A write beside an argument is an AssertionError."""
+    """Run `prepare` and `run` on copies. A write beside an argument is an AssertionError."""
     sizes = sizes or {}
     blocks, arrays = [], []
     for container in sdfg.arguments:
@@ -48,12 +47,16 @@ def execute(
         arrays.append(array)
     for array, values in zip(arrays, inputs, strict=False):
         array[...] = values
-    packed = [Buffer(item.bytes) for item in compiled.signature.packed]
-    addresses = [block.ctypes.data + _MARGIN for block in blocks] + [b.address for b in packed]
     program = compiled.load()
+    copies = [program.allocate(block.nbytes) for block in blocks]
+    for copy, block in zip(copies, blocks, strict=True):
+        program.copy_in(copy.address, block)
+    packed = [program.allocate(item.bytes) for item in compiled.signature.packed]
+    addresses = [copy.address + _MARGIN for copy in copies] + [b.address for b in packed]
     program.prepare(addresses, threads)
     program.run(addresses, [sizes[symbol] for symbol in sdfg.symbols], threads)
-    for container, block in zip(sdfg.arguments, blocks, strict=True):
+    for container, block, copy in zip(sdfg.arguments, blocks, copies, strict=True):
+        program.copy_out(block, copy.address)
         margins = np.concatenate([block[:_MARGIN], block[-_MARGIN:]])
         assert np.all(margins == _POISON), f"memory beside {container.name} was written"
     return arrays[len(inputs) :]

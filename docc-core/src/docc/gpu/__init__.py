@@ -1,0 +1,10 @@
+"""What all GPU targets share: kernels, their plans, and the host code that launches them.
+
+A target subclasses `GpuTarget`. It describes its hardware as a `Gpu`, compiles device source, and
+brings two files of C: the header of `include/docc_gpu.h`, and the driver of `docc_gpu_driver.h`.
+"""
+
+from docc.gpu.hardware import Gpu, MatrixInstruction
+from docc.gpu.target import INCLUDE, GpuTarget, Rounding, Vendor
+
+__all__ = ["INCLUDE", "Gpu", "GpuTarget", "MatrixInstruction", "Rounding", "Vendor"]

@@ -1,0 +1,95 @@
+/* What the kernels of every GPU target need, in the C++ that device compilers take.
+
+   A target's own header comes first. It defines the fixed-width integers, DOCC_INLINE,
+   DOCC_KERNEL(threads), DOCC_SHARED, the __builtin_ math that its compiler lacks, and:
+
+     docc_thread(), docc_block()     this thread's number in its block, and the block's in the grid
+     docc_barrier()                  waits for the block, and makes its writes visible within it
+     docc_shuffle_word(word, mask)   the word of the lane whose number differs by `mask`
+     docc_atomic_add(place, term), docc_compare_and_swap(place, expected, wanted)
+     docc_abort()                    ends the kernel, so that the driver reports an error
+     docc_<name>(sums, ...)          for each of its matrix instructions */
+#ifndef DOCC_GPU_H
+#define DOCC_GPU_H
+
+#define DOCC_ALIGNED __attribute__((aligned(16)))
+#define DOCC_UNROLLED _Pragma("unroll")
+#define DOCC_ROLLED _Pragma("unroll 1")
+#define DOCC_HAS_FMA
+
+template <class From, class To> DOCC_INLINE To docc_same_bits(From value) {
+  union { From from; To to; } both;
+  both.from = value;
+  return both.to;
+}
+#define docc_bitcast(from, to, value) docc_same_bits<from, to>(value)
+
+#include "docc_math.h"
+
+/* Vectors are only loaded, stored and taken apart. They are aligned to their size. */
+
+#ifdef __GNUC__
+#define DOCC_VECTOR(name, T, lanes) \
+  typedef T docc_##name##x##lanes __attribute__((vector_size(lanes * sizeof(T)), may_alias));
+#define DOCC_LANE(vector, n) (vector)[n]
+#else
+#define DOCC_VECTOR(name, T, lanes) \
+  struct alignas(lanes * sizeof(T)) docc_##name##x##lanes { T lane[lanes]; };
+#define DOCC_LANE(vector, n) (vector).lane[n]
+#endif
+
+#define docc_zero(V) V{}
+
+#define DOCC_PAIRS(name, T)                                                                     \
+  DOCC_VECTOR(name, T, 2)                                                                       \
+  DOCC_INLINE docc_##name##x2 docc_pack_##name(T a, T b) { return docc_##name##x2{a, b}; }      \
+  template <class V> DOCC_INLINE T docc_lane_##name(V vector, int n) { return DOCC_LANE(vector, n); }
+#define DOCC_QUADS(name, T)                                          \
+  DOCC_PAIRS(name, T)                                                \
+  DOCC_VECTOR(name, T, 4)                                            \
+  DOCC_INLINE docc_##name##x4 docc_pack_##name(T a, T b, T c, T d) { \
+    return docc_##name##x4{a, b, c, d};                              \
+  }
+DOCC_QUADS(float32, float)
+DOCC_QUADS(int32, int32_t)
+DOCC_QUADS(uint32, uint32_t)
+DOCC_PAIRS(float64, double)
+DOCC_PAIRS(int64, int64_t)
+DOCC_PAIRS(uint64, uint64_t)
+
+/* Half precision travels two to a register, as matrix instructions take it. */
+
+typedef docc_uint32x2 docc_float16x4, docc_bfloat16x4;
+typedef docc_uint32x4 docc_float16x8, docc_bfloat16x8;
+
+DOCC_INLINE uint32_t docc_word_of(uint16_t low, uint16_t high) { return low | (uint32_t)high << 16; }
+DOCC_INLINE docc_uint32x2 docc_pack_float16(uint16_t a, uint16_t b, uint16_t c, uint16_t d) {
+  return docc_pack_uint32(docc_word_of(a, b), docc_word_of(c, d));
+}
+DOCC_INLINE docc_uint32x4 docc_pack_float16(uint16_t a, uint16_t b, uint16_t c, uint16_t d,
+                                            uint16_t e, uint16_t f, uint16_t g, uint16_t h) {
+  return docc_pack_uint32(docc_word_of(a, b), docc_word_of(c, d), docc_word_of(e, f), docc_word_of(g, h));
+}
+template <class V> DOCC_INLINE uint16_t docc_lane_float16(V vector, int n) {
+  return DOCC_LANE(vector, n / 2) >> n % 2 * 16;
+}
+#define docc_pack_bfloat16 docc_pack_float16
+#define docc_lane_bfloat16 docc_lane_float16
+
+template <class T> DOCC_INLINE T docc_shuffle(T value, int mask) {
+  union { uint32_t words[2]; T value; } both = {{0, 0}};
+  both.value = value;
+  both.words[0] = docc_shuffle_word(both.words[0], mask);
+  if (sizeof(T) > 4) both.words[1] = docc_shuffle_word(both.words[1], mask);
+  return both.value;
+}
+
+/* `faults` is a docc_faults of docc_gpu_host.h, in host memory. */
+DOCC_INLINE void docc_report(int32_t *faults, int32_t fault) {
+  if (fault) {
+    ((volatile int32_t *)faults)[0] = fault & 1 ? 1 : 2;
+    if (faults[1]) docc_abort();
+  }
+}
+
+#endif

@@ -1,0 +1,91 @@
+"""Wide accesses: one thread reads or writes several neighbouring elements at once.
+
+An expression that has a free axis from `lanes` stands for that many values. Each of its memlets
+that provably walks an aligned run of elements becomes one vector access:
+
+    x[4 * i + lane] + y[lane * 7]        v = x[4 * i : 4 * i + 4];  v[0] + y[0], v[1] + y[7], ...
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from docc.codegen.body import Body
+from docc.codegen.loops import intrinsic
+from docc.gpu.hardware import VECTOR_BYTES
+from docc.sdfg.dtypes import DType
+from docc.sdfg.scalar import Expr, Memlet, Op, Reduce, index, memlets
+from docc.sdfg.symbolic import Axis, Size, coefficient
+from docc.sdfg.terms import Term, Visit, rewrite, substitute
+
+WIDTH = 4
+"""The lanes of a map's thread: a whole vector of float32, and half a one of half precision."""
+
+
+def lanes(count: int) -> Axis:
+    return Axis("lane", count)
+
+
+def as_index(lane: Axis) -> Size:
+    return 0 if lane.extent == 1 else lane
+
+
+def count_of(lane: Axis) -> int:
+    assert isinstance(lane.extent, int)
+    return lane.extent
+
+
+def lanes_along(extent: Size, axis: Axis, *roots: Expr) -> Axis:
+    """`WIDTH` lanes if they divide the extent and some access is contiguous, or else one."""
+    contiguous = any(coefficient(access.indices[0], axis) == 1 for access in memlets(*roots))
+    return lanes(WIDTH if contiguous and extent % WIDTH == 0 else 1)
+
+
+def per_lane(body: Body, value: Expr, lane: Axis) -> list[Expr]:
+    """Write the vector loads that `value` needs, and give its value in each lane."""
+
+    def rule(term: Term, visit: Visit) -> Term | None:
+        if lane not in term.free or isinstance(term, Reduce):
+            return term
+        if isinstance(term, Memlet) and (vector := _widened(term, lane)) is not None:
+            return Op("lane", (body.let(vector, "vector"), index(lane)), term.dtype)
+        return None
+
+    loaded = rewrite(value, rule)
+    return [substitute(loaded, {lane: n}) for n in range(count_of(lane))]
+
+
+def as_vector(body: Body, value: Expr, lane: Axis) -> Expr:
+    if isinstance(value, Memlet) and (vector := _widened(value, lane)) is not None:
+        return vector
+    return packed(per_lane(body, value, lane))
+
+
+def packed(values: Sequence[Expr]) -> Expr:
+    dtype = values[0].dtype
+    return intrinsic(f"docc_pack_{dtype}", *values, dtype=dtype.vector(len(values)))
+
+
+def store(body: Body, target: Memlet, value: Expr, lane: Axis) -> None:
+    if (vector := _widened(target, lane)) is not None:
+        body.store(vector, as_vector(body, value, lane))
+        return
+    for n, element in enumerate(per_lane(body, value, lane)):
+        body.store(substitute(target, {lane: n}), element)
+
+
+def _widened(access: Memlet, lane: Axis) -> Memlet | None:
+    (offset,), count = access.indices, count_of(lane)
+    if not _has_vector(access.dtype, count) or lane in access.guard.free:
+        return None
+    if coefficient(offset, lane) != 1 or (offset - lane) % count != 0:
+        return None
+    return Memlet(access.container, (offset - lane,), access.dtype.vector(count), access.guard)
+
+
+def _has_vector(dtype: DType, count: int) -> bool:
+    """Whether `docc_gpu.h` has the type."""
+    return (dtype.is_float or dtype.bytes >= 4) and count > 1 and count * dtype.bytes in _SIZES
+
+
+_SIZES = (VECTOR_BYTES // 2, VECTOR_BYTES)

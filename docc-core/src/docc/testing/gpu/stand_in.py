@@ -1,0 +1,90 @@
+"""Builds the stand-in driver for one architecture.
+
+A target's library is used as it was built. When it loads its device code, the stand-in compiles
+the source that lies beside that code for the CPU. The target gives the vendor's side in two files:
+
+    <prefix>_stand_in.c     the driver's functions by their real names, and the matrix instructions
+    <prefix>_stand_in.h     the device compiler's keywords and builtins
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+from docc.compiler.cache import cached, digest
+from docc.compiler.toolchain import Unit
+from docc.gpu import GpuTarget
+
+_INCLUDE = Path(__file__).with_name("include")
+_LIBRARY = "stand_in.so"
+# The thread sanitizer's instrumentation, without its runtime, calls the stand-in at each access.
+_KERNEL_FLAGS = ("-x", "c++", "-std=gnu++17", "-O1", "-w", "-fPIC", "-fsanitize=thread")
+_MEANING = ("-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions")
+
+
+class Panel(ctypes.Structure):
+    """What the stand-in has counted, and its switches. `docc_emulator.h` describes each."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("calls", "launches", "graph_launches", "graphs", "waits", "matrix_products"),
+            *("bytes_in", "bytes_out", "allocations"),
+            *("failing_call", "has_wrong_matrices", "shares_host_memory"),
+        )
+    )
+
+
+class StandIn:
+    """Two GPUs of the target's architecture."""
+
+    def __init__(self, target: GpuTarget) -> None:
+        self.target = target
+        sources = (file.read_text("utf-8") for file in sorted(_INCLUDE.iterdir()))
+        key = digest("stand-in", target.name, target.gpu.name, repr(target.toolchain), *sources)
+        self.library = cached(key, self._build)[0] / _LIBRARY
+        self._loaded = ctypes.CDLL(str(self.library))
+        self.panel = Panel.in_dll(self._loaded, "docc_panel")
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Makes a process take the stand-in for the driver."""
+        return {self.target.vendor.variable: str(self.library)}
+
+    @contextmanager
+    def installed(self) -> Iterator[StandIn]:
+        """For this process and its children. A library keeps the driver that it has opened."""
+        self._loaded.docc_reset_stand_in()
+        try:
+            with mock.patch.dict(os.environ, self.environment):
+                yield self
+        finally:
+            self._loaded.docc_reset_stand_in()
+
+    def _build(self, folder: Path) -> None:
+        target, vendor = self.target, self.target.vendor
+        settings = [f"-I{include}" for include in (_INCLUDE, *vendor.folders)]
+        settings += [f"-DDOCC_WARP={target.gpu.warp}", f'-DDOCC_ARCHITECTURE="{target.gpu.name}"']
+        files = "docc_memory.c", "docc_threads.c", "docc_modules.c", "docc_streams.c"
+        text = "".join(f'#include "{file}"\n' for file in (*files, f"{vendor.prefix}_stand_in.c"))
+        # Checked jumps refuse to go from one stack to another.
+        flags = ("-O2", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-fcf-protection=none", *settings)
+        target.toolchain.build([Unit(text, flags)], folder / _LIBRARY, ["-ldl", "-lpthread"])
+
+        compiler = shlex.join(target.toolchain.command)
+        flags = (*_KERNEL_FLAGS, *_MEANING, *settings, "-include", f"{vendor.prefix}_stand_in.h")
+        script = [
+            "set -e",
+            f'{compiler} {shlex.join(flags)} -c "$1.cpp" -o "$1.o"',
+            f'{compiler} -shared "$1.o" "$(dirname "$0")/{_LIBRARY}" -lm -o "$1.so"',
+            'rm "$1.o"',
+            'mv "$1.cpp" "$2.cpp"',
+            'mv "$1.so" "$2.so"',
+        ]
+        (folder / "compile.sh").write_text("\n".join(script) + "\n", "utf-8")

@@ -1,0 +1,1 @@
+"""The target "cuda": NVIDIA GPUs, compiled for by NVRTC and run through the driver API."""

@@ -1,0 +1,39 @@
+/* What docc_gpu.h asks of a target, in CUDA C++. */
+#ifndef DOCC_CUDA_H
+#define DOCC_CUDA_H
+
+#ifdef __CUDACC_RTC__
+#include "docc_nvrtc.h"
+#endif
+
+#define DOCC_INLINE static __device__ __forceinline__
+#define DOCC_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+#define DOCC_SHARED __shared__
+
+#define docc_thread() threadIdx.x
+#define docc_block() blockIdx.x
+#define docc_barrier() __syncthreads()
+#define docc_shuffle_word(word, mask) __shfl_xor_sync(0xffffffffu, word, mask)
+
+/* As PyTorch's own kernels do. The fence lets the host see which fault it was. */
+DOCC_INLINE void docc_abort() {
+  __threadfence_system();
+  assert(!"docc: index out of range, or integer division by zero");
+}
+
+template <class T> DOCC_INLINE void docc_atomic_add(T *place, T term) { atomicAdd(place, term); }
+DOCC_INLINE void docc_atomic_add(int64_t *place, int64_t term) { atomicAdd((uint64_t *)place, (uint64_t)term); }
+#define docc_compare_and_swap atomicCAS
+
+DOCC_INLINE float docc_round_to_tf32_float32(float x) { return __uint_as_float(ptx_cvt_rna_tf32_f32(x)); }
+
+#define DOCC_MATRIX_INSTRUCTION(name, T, bits, instruction)                          \
+  DOCC_INLINE void docc_##name(float *sums, T a0, T a1, T a2, T a3, T b0, T b1) {    \
+    uint32_t a[] = {bits(a0), bits(a1), bits(a2), bits(a3)}, b[] = {bits(b0), bits(b1)}; \
+    instruction(sums, a, b);                                                         \
+  }
+DOCC_MATRIX_INSTRUCTION(mma_tf32, float, __float_as_uint, ptx_mma_m16n8k8_tf32)
+DOCC_MATRIX_INSTRUCTION(mma_f16, uint32_t, uint32_t, ptx_mma_m16n8k16_f16)
+DOCC_MATRIX_INSTRUCTION(mma_bf16, uint32_t, uint32_t, ptx_mma_m16n8k16_bf16)
+
+#endif

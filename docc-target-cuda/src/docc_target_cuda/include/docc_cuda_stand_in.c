@@ -1,0 +1,127 @@
+/* For tests: the stand-in driver of docc.testing.gpu, with the face of NVIDIA's. */
+
+EXPORT_AS(start, cuInit);
+EXPORT_AS(count_devices, cuDeviceGetCount);
+EXPORT_AS(tell_device, cuCtxGetDevice);
+EXPORT_AS(load_module, cuModuleLoadData);
+EXPORT_AS(unload_module, cuModuleUnload);
+EXPORT_AS(find_kernel, cuModuleGetFunction);
+EXPORT_AS(launch, cuLaunchKernel);
+EXPORT_AS(allocate, cuMemAlloc_v2);
+EXPORT_AS(release, cuMemFree_v2);
+EXPORT_AS(allocate_on_host, cuMemHostAlloc);
+EXPORT_AS(map_from_host, cuMemHostGetDevicePointer_v2);
+EXPORT_AS(copy_in, cuMemcpyHtoDAsync_v2);
+EXPORT_AS(copy_out, cuMemcpyDtoHAsync_v2);
+EXPORT_AS(create_stream, cuStreamCreate);
+EXPORT_AS(wait_for_stream, cuStreamSynchronize);
+EXPORT_AS(is_capturing, cuStreamIsCapturing);
+EXPORT_AS(begin_capture, cuStreamBeginCapture_v2);
+EXPORT_AS(end_capture, cuStreamEndCapture);
+EXPORT_AS(instantiate, cuGraphInstantiateWithFlags);
+EXPORT_AS(destroy_graph, cuGraphDestroy);
+EXPORT_AS(launch_replay, cuGraphLaunch);
+EXPORT_AS(destroy_replay, cuGraphExecDestroy);
+EXPORT_AS(create_event, cuEventCreate);
+EXPORT_AS(record_event, cuEventRecord);
+EXPORT_AS(wait_for_event, cuEventSynchronize);
+EXPORT_AS(time_between, cuEventElapsedTime);
+EXPORT_AS(destroy_event, cuEventDestroy_v2);
+
+/* A context is the number of its device, plus one. */
+static _Thread_local struct {
+  intptr_t contexts[16];
+  int depth;
+} stack;
+
+static int current_device(void) { return stack.depth ? stack.contexts[stack.depth - 1] - 1 : -1; }
+
+DOCC_EMULATED int cuGetErrorString(int code, const char **text) { return *text = complaint, 0; }
+
+DOCC_EMULATED int cuDeviceGet(int *device, int index) {
+  ENTER(false);
+  REQUIRE(has_started && index >= 0 && index < DEVICES, "there is no device %d", index);
+  return *device = index, 0;
+}
+
+static int capability(void) { return atoi(DOCC_ARCHITECTURE + strlen("sm_")); }
+
+DOCC_EMULATED int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  ENTER(false);
+  REQUIRE(attribute == 75 || attribute == 76, "the stand-in knows only its compute capability");
+  return *value = attribute == 75 ? capability() / 10 : capability() % 10, 0;
+}
+
+DOCC_EMULATED int cuDevicePrimaryCtxRetain(void **context, int device) {
+  ENTER(false);
+  return *context = (void *)(intptr_t)(device + 1), 0;
+}
+
+DOCC_EMULATED int cuCtxPushCurrent_v2(void *context) {
+  ENTER(false);
+  REQUIRE(context && stack.depth < 16, "contexts are pushed and not popped");
+  return stack.contexts[stack.depth++] = (intptr_t)context, 0;
+}
+
+DOCC_EMULATED int cuCtxPopCurrent_v2(void **context) {
+  REQUIRE(stack.depth, "no context was pushed");
+  return *context = (void *)stack.contexts[--stack.depth], 0;
+}
+
+/* A cubin runs on later GPUs of its generation. Its architecture has moved within the flags. */
+static bool runs_here(const Elf64_Ehdr *header) {
+  int built = (header->e_ident[EI_ABIVERSION] >= 8 ? header->e_flags >> 8 : header->e_flags) & 0xff;
+  return header->e_machine == EM_CUDA && built / 10 == capability() / 10 && built <= capability();
+}
+
+/* mma.sync, element by element as the PTX ISA gives it. The kernels' own account is hardware.py. */
+
+static void accumulate(void *const lanes[32], float a[16][16], float b[16][8], int depth) {
+  float product[16][8] = {{0}};
+  for (int row = 0; row < 16; row++)
+    for (int k = 0; k < depth; k++)
+      for (int column = 0; column < 8; column++) product[row][column] += a[row][k] * b[k][column];
+  for (int lane = 0; lane < 32; lane++) {
+    int group = lane >> 2, member = lane % 4;
+    for (int i = 0; i < 4; i++)
+      ((fragments *)lanes[lane])->c[i] += product[i < 2 ? group : group + 8][member * 2 + (i & 1)];
+  }
+}
+
+static void m16n8k8_tf32(void *const lanes[32]) {
+  float a[16][16], b[16][8];
+  for (int lane = 0; lane < 32; lane++) {
+    const fragments *own = lanes[lane];
+    int group = lane >> 2, member = lane % 4;
+    for (int i = 0; i < 4; i++)
+      a[i == 0 || i == 2 ? group : group + 8][i < 2 ? member : member + 4] = float_of(own->a[i] & ~0x1fffu);
+    for (int i = 0; i < 2; i++) b[i == 0 ? member : member + 4][group] = float_of(own->b[i] & ~0x1fffu);
+  }
+  accumulate(lanes, a, b, 8);
+}
+
+static void m16n8k16(void *const lanes[32], bool is_brain) {
+  float a[16][16], b[16][8];
+  for (int lane = 0; lane < 32; lane++) {
+    const fragments *own = lanes[lane];
+    int group = lane >> 2, member = lane % 4;
+    for (int i = 0; i < 8; i++) {
+      int row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
+      a[row][member * 2 + (i & 1) + (i < 4 ? 0 : 8)] = half_of(own->a, i, is_brain);
+    }
+    for (int i = 0; i < 4; i++) b[member * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = half_of(own->b, i, is_brain);
+  }
+  accumulate(lanes, a, b, 16);
+}
+
+static void m16n8k16_f16(void *const lanes[32]) { m16n8k16(lanes, false); }
+static void m16n8k16_bf16(void *const lanes[32]) { m16n8k16(lanes, true); }
+
+#define INSTRUCTION(name)                                                                           \
+  DOCC_EMULATED docc_emulated_sums docc_emulated_##name(docc_emulated_sums c, docc_emulated_words a, \
+                                                        docc_emulated_words b) {                    \
+    return multiply_in_warp(name, (fragments){c, a, b});                                            \
+  }
+INSTRUCTION(m16n8k8_tf32)
+INSTRUCTION(m16n8k16_f16)
+INSTRUCTION(m16n8k16_bf16)

@@ -1,0 +1,55 @@
+/* For tests: what NVRTC and docc_nvrtc.h give device code, for a compiler that builds for the CPU. */
+#include "docc_emulator.h"
+
+typedef signed char int8_t;
+typedef short int16_t;
+typedef int int32_t;
+typedef long long int64_t;
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef unsigned int uint32_t;
+typedef unsigned long long uint64_t;
+#define INT32_MIN (-2147483647 - 1)
+#define INT64_MIN (-9223372036854775807ll - 1)
+
+#define __forceinline__ inline __attribute__((always_inline))
+
+struct uint3 { unsigned x; };
+#define threadIdx uint3{docc_emulated_thread()}
+#define blockIdx uint3{docc_emulated_block()}
+#define __syncthreads docc_emulated_barrier
+#define __threadfence_system()
+#define assert(condition) ((condition) ? (void)0 : docc_emulated_abort())
+#define __float_as_uint(x) __builtin_bit_cast(uint32_t, x)
+#define __uint_as_float(x) __builtin_bit_cast(float, x)
+
+static inline uint32_t __shfl_xor_sync(uint32_t members, uint32_t word, int mask) {
+  assert(members == 0xffffffff);
+  return docc_emulated_read_lane(word, (docc_emulated_thread() % 32) ^ mask);
+}
+
+/* Threads take turns only where they wait, so every update is atomic. */
+template <class T> static inline void atomicAdd(T *place, T term) { *place += term; }
+template <class T> static inline T atomicCAS(T *place, T expected, T wanted) {
+  T found = *place;
+  if (found == expected) *place = wanted;
+  return found;
+}
+
+/* To nearest, with ties away from zero. */
+static inline uint32_t ptx_cvt_rna_tf32_f32(float x) {
+  return x != x ? 0x7fffe000 : (__float_as_uint(x) + 0x1000) & ~0x1fffu;
+}
+
+#define DOCC_MMA(name)                                                                             \
+  DOCC_EMULATED docc_emulated_sums docc_emulated_##name(docc_emulated_sums, docc_emulated_words,   \
+                                                        docc_emulated_words);                      \
+  static __forceinline__ void ptx_mma_##name(float *c, const uint32_t *a, const uint32_t *b) {     \
+    docc_emulated_sums d = docc_emulated_##name(docc_emulated_sums{c[0], c[1], c[2], c[3]},        \
+                                                docc_emulated_words{a[0], a[1], a[2], a[3]},       \
+                                                docc_emulated_words{b[0], b[1]});                  \
+    c[0] = d[0], c[1] = d[1], c[2] = d[2], c[3] = d[3];                                            \
+  }
+DOCC_MMA(m16n8k8_tf32)
+DOCC_MMA(m16n8k16_f16)
+DOCC_MMA(m16n8k16_bf16)

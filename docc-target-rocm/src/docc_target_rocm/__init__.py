@@ -1,0 +1,1 @@
+"""The target "rocm": AMD GPUs, compiled for by Clang and run through HIP."""

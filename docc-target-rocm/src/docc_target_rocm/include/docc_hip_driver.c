@@ -1,0 +1,51 @@
+/* docc_gpu_driver.h over HIP's runtime. */
+#include "docc_gpu_driver.h"
+
+#define DOCC_DLPACK_TYPE 10
+
+static struct {
+  const char *(*describe_error)(int code);
+  int (*select_device)(int index);
+} own;
+
+static const docc_binding bindings[] = {
+    {&own.describe_error, "hipGetErrorString"},
+    {&own.select_device, "hipSetDevice"},
+    {&driver.start, "hipInit"},
+    {&driver.count_devices, "hipGetDeviceCount"},
+    {&driver.current_device, "hipGetDevice"},
+    {&driver.load_module, "hipModuleLoadData"},
+    {&driver.unload_module, "hipModuleUnload"},
+    {&driver.find_kernel, "hipModuleGetFunction"},
+    {&driver.launch, "hipModuleLaunchKernel"},
+    {&driver.allocate, "hipMalloc"},
+    {&driver.free, "hipFree"},
+    {&driver.allocate_on_host, "hipHostMalloc"},
+    {&driver.map_from_host, "hipHostGetDevicePointer"},
+    {&driver.copy_in, "hipMemcpyHtoDAsync"},
+    {&driver.copy_out, "hipMemcpyDtoHAsync"},
+    {&driver.create_stream, "hipStreamCreateWithFlags"},
+    {&driver.wait_for_stream, "hipStreamSynchronize"},
+    {&driver.is_capturing, "hipStreamIsCapturing"},
+    {&driver.begin_capture, "hipStreamBeginCapture"},
+    {&driver.end_capture, "hipStreamEndCapture"},
+    {&driver.instantiate, "hipGraphInstantiateWithFlags"},
+    {&driver.destroy_graph, "hipGraphDestroy"},
+    {&driver.launch_replay, "hipGraphLaunch"},
+    {&driver.destroy_replay, "hipGraphExecDestroy"},
+    {&driver.create_event, "hipEventCreateWithFlags"},
+    {&driver.record_event, "hipEventRecord"},
+    {&driver.wait_for_event, "hipEventSynchronize"},
+    {&driver.time_between, "hipEventElapsedTime"},
+    {&driver.destroy_event, "hipEventDestroy"},
+    {NULL, NULL},
+};
+
+static const char *docc_driver_error(int code) { return own.describe_error(code); }
+
+static int docc_driver_enter(int index, int32_t *previous) {
+  int code = driver.current_device(previous);
+  return code ? code : own.select_device(index);
+}
+
+static int docc_driver_leave(int32_t previous) { return own.select_device(previous); }

@@ -1,0 +1,124 @@
+"""Matrix products, convolutions and attention, against the interpreter."""
+
+import numpy as np
+import pytest
+
+from docc.compiler import Options, compile_sdfg
+from docc.gpu import Rounding
+from docc.gpu.plans import tilings
+from docc.ops import Tensor, activations, convolution, products, views
+from docc.sdfg.dtypes import bfloat16, boolean, float16, float32, float64, int32
+from docc.testing import execute, random_inputs
+
+CHANNELS_LAST = [0, 2, 3, 1]
+
+
+def coarse(program):
+    """Inputs that every matrix instruction takes without rounding."""
+    arrays = random_inputs(program.sdfg, program.sizes)
+    return [(np.round(x.astype(float) * 16) / 16).astype(x.dtype) for x in arrays]
+
+
+@pytest.mark.parametrize("kind", ["plain", "float32", "half"])
+def test_every_tile(program, kind):
+    gpu = program.target.gpu
+    dtype = float16 if kind == "half" else float32
+    instruction = gpu.plain(dtype) if kind == "plain" else gpu.instruction_for(dtype, True)
+    for operation in tilings(gpu, instruction, 1000):
+        rows, columns = operation.tile.rows + 3, operation.tile.columns + 4
+        depth = 2 * operation.depth + 8
+        operands = [program.input(n, depth, dtype=dtype).field for n in (rows, columns)]
+        product = program.graph.call(operation, operands, (rows, columns), float32)
+        program.output(Tensor(program.graph, product))
+    program.check(coarse(program))
+
+
+def test_layouts_types_and_epilogues(program):
+    a, b = program.input(2, 37, 21, order=[0, 2, 1]), program.parameter(21, 43)
+    program.output(activations.relu(a @ b + program.parameter(43)))
+    a, b = program.input(3, 1, 40, 24, dtype=bfloat16), program.input(2, 24, 9, dtype=bfloat16)
+    program.output(views.transpose(a @ b, -1, -2))
+    program.output(program.input(9, 30, dtype=float64) @ program.input(30, 70, dtype=float64))
+    program.output(program.input(9, 5, dtype=int32) @ program.input(5, 7, dtype=int32))
+    program.output(program.input(50, 300) @ program.input(300))
+    program.check()
+
+
+def test_sizes_that_are_known_only_at_run_time(program):
+    sizes = m, k, n = [program.symbol(40, low=0) for _ in range(3)]
+    program.output(program.input(m, k) @ program.input(k, n) + 1)
+    for values in [(1, 1, 1), (70, 131, 66), (5, 0, 3), (0, 4, 4)]:
+        program.check(sizes=dict(zip(sizes, values, strict=True)))
+
+
+@pytest.mark.parametrize("math", ["fast", "strict"])
+def test_few_deep_products_are_split_under_fast_math(program, math):
+    x, weight = program.input(2, 2048), program.parameter(64, 2048)
+    program.output(products.linear(x, weight, program.parameter(64)))
+    compiled = program.check(math=math)
+    assert len(compiled.signature.kernels) == (2 if math == "fast" else 1)
+    assert not compiled.signature.packed
+
+
+def test_convolutions(program):
+    def conv(image, weight, dtype=float32, order=None, **steps):
+        x = program.input(*image, dtype=dtype, order=order)
+        weights, bias = (program.parameter(*s, dtype=dtype) for s in (weight, weight[:1]))
+        program.output(activations.relu(convolution.conv(x, weights, bias, **steps)))
+
+    conv((2, 3, 17, 15), (10, 3, 7, 7), stride=2, padding=3)
+    conv(
+        (program.symbol(2), 16, program.symbol(7), 6),
+        (20, 16, 3, 3),
+        float32,
+        CHANNELS_LAST,
+        padding=1,
+    )
+    conv((1, 16, 9, 9), (12, 8, 3, 2), float16, CHANNELS_LAST, dilation=2, groups=2, padding=[2, 0])
+    conv((2, 8, 9, 9), (8, 1, 3, 3), float32, CHANNELS_LAST, padding=1, groups=8)
+    conv((1, 2, 4, 5, 6), (3, 2, 2, 2, 3), padding=1)
+    x, weight = program.input(1, 4, 5, 5), program.parameter(4, 6, 3, 3)
+    program.output(convolution.conv_transpose(x, weight, stride=2))
+    program.check()
+
+
+def test_tf32_is_used_only_where_it_is_allowed(program):
+    if program.target.gpu.instruction_for(float32, True).rounding is None:
+        pytest.skip("this GPU has no TF32")
+    x, identity = program.input(4, 32, 1, 1), program.input(32, 32, 1, 1)
+    flat = views.reshape(x, (4, 32)) @ views.reshape(identity, (32, 32))
+    program.output(flat, convolution.conv(x, identity))
+    values = np.full((4, 32, 1, 1), 1 + 2**-11 + 2**-20, np.float32)
+    inputs = [values, np.eye(32, dtype=np.float32).reshape(32, 32, 1, 1)]
+
+    def results(rounding, math="fast"):
+        target = program.target.with_rounding(rounding)
+        compiled = compile_sdfg(program.sdfg, target, Options(math=math))
+        return [np.unique(y).item() for y in execute(program.sdfg, compiled, inputs)]
+
+    exact, rounded = values.flat[0], 1 + 2**-10
+    assert results(Rounding(conv=True)) == [exact, rounded]
+    assert results(Rounding(matmul=True)) == [rounded, exact]
+    assert results(Rounding(True, True), "strict") == [exact, exact]
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16])
+def test_attention_is_one_kernel(program, dtype):
+    def heads(count, tokens, features):
+        return program.input(2, count, tokens, features, dtype=dtype, order=[0, 2, 1, 3])
+
+    n = program.symbol(75)
+    program.output(
+        products.attention(heads(2, n, 64), heads(1, n, 64), heads(1, n, 64), causal=True)
+    )
+    mask = program.input(5, 100, dtype=boolean)
+    program.output(products.attention(heads(1, 5, 12), heads(1, 100, 12), heads(1, 100, 7), mask))
+    inputs = random_inputs(program.sdfg, program.sizes)
+    inputs[3][0], inputs[3][1, :70] = False, False
+    compiled = program.check(inputs)
+    assert [name.split("_")[0] for name in compiled.signature.kernels] == ["fusedattention"] * 2
+
+
+def test_attention_with_heads_too_wide_to_fuse(program):
+    program.output(products.attention(*(program.input(2, 9, 200) for _ in range(3))))
+    assert "FusedAttention" not in program.check().sdfg
