@@ -9,6 +9,8 @@ from torchvision.models.convnext import CNBlockConfig
 from torchvision.models.efficientnet import MBConvConfig
 from torchvision.models.mobilenetv3 import InvertedResidualConfig
 
+from docc.pytorch import refresh_weights, weights
+
 TEXT = {"vocab_size": 200, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
 
 
@@ -16,12 +18,13 @@ TEXT = {"vocab_size": 200, "num_hidden_layers": 2, "num_attention_heads": 4, "hi
 def _fresh_inference_state(monkeypatch, tmp_path):
     monkeypatch.setenv("DOCC_CACHE_DIR", str(tmp_path))
     torch.compiler.reset()
+    refresh_weights()
     torch.manual_seed(0)
     with torch.no_grad():
         yield
 
 
-def realistic(model, x):
+def realistic(model, *args, **kwargs):
     """Initial weights hide faults: heads and biases are zero, and norms do nothing."""
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and "layer_scale" not in name:
@@ -33,9 +36,9 @@ def realistic(model, x):
     model.eval()
     # With a momentum of one, a batch norm takes over the statistics of the data that it sees.
     for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
+        if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
             layer.train().momentum = 1.0
-    model(x)
+    model(*args, **kwargs)
     return model.eval()
 
 
@@ -168,4 +171,20 @@ def test_generation(make):
     actual = generate()
     assert actual.sequences.tolist() == expected.sequences.tolist()
     assert_agrees(torch.cat(actual.logits), torch.cat(expected.logits))
+    assert len(graphs) <= 3
+    # The graphs share what they pack. A second copy would double these bytes.
+    packed = sum(copy.buffer.size for copy in weights._copies.values())
+    assert 0 < packed < 1.25 * sum(parameter.nbytes for parameter in model.parameters())
+
+
+def test_generation_with_a_cache_that_changes_in_place():
+    model, prompt = realistic(smollm2(), tokens(1, 8)), tokens(1, 7)
+
+    def generate():
+        cache = transformers.StaticCache(model.config, max_cache_len=16)
+        return model.generate(prompt, past_key_values=cache, min_new_tokens=8, max_new_tokens=8)
+
+    expected = generate()
+    model.forward, graphs = compiled(model.forward)
+    assert generate().tolist() == expected.tolist()
     assert len(graphs) <= 3

@@ -78,6 +78,17 @@ def test_the_conditions_of_tracing_become_guards_again(compiled, traced, monkeyp
     assert len(traced) == 2
 
 
+def test_a_damaged_entry_is_replaced(compiled, traced, monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCC_CACHE_DIR", str(tmp_path))
+    x = torch.randn(3)
+    compiled(lambda x: x + 1).check(x)
+    (entry,) = tmp_path.glob("*/traced.pickle")
+    entry.write_bytes(entry.read_bytes()[:200])
+    torch.compiler.reset()
+    twice(compiled, lambda x: x + 1, [x], [x])
+    assert len(traced) == 2
+
+
 def test_a_users_function_is_traced_each_time(compiled):
     factors = []
 

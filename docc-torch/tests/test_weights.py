@@ -156,6 +156,20 @@ def test_a_cache_at_a_static_address_is_no_parameter(compiled):
         function.check(x)
 
 
+def test_a_buffer_without_a_version_counter_is_read_on_every_call(compiled):
+    class Memory(nn.Module):
+        def forward(self, x):
+            return x @ self.state
+
+    with torch.inference_mode():
+        model, x = Memory(), torch.randn(8, 64)
+        model.register_buffer("state", torch.randn(64, 64))
+        function = compiled(model)
+        function.check(x)
+        model.state[33, 21] = 9
+        function.check(x)
+
+
 def test_threads_see_the_old_weights_or_the_new(compiled):
     layer, x = nn.Linear(64, 64, bias=False), torch.randn(16, 64)
     choices = [nn.Parameter(torch.randn(64, 64) / 8) for _ in range(2)]

@@ -10,7 +10,7 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,15 +30,13 @@ class _Unstable(Exception):
     pass
 
 
-def identify(
-    module: fx.GraphModule, shapes: ShapeEnv, is_weight: Callable[[fx.Node], bool]
-) -> str | None:
-    placeholders = module.graph.find_nodes(op="placeholder")
-    weights = [n for n, node in enumerate(placeholders) if is_weight(node)]
+def identify(module: fx.GraphModule, shapes: ShapeEnv, weights: set[int]) -> str | None:
+    """`weights` are the positions of the inputs that become the SDFG's parameters."""
     try:
-        return "\n".join([*_settings(), *_facts(shapes), str(weights), *_Speller().graph(module)])
+        graph = list(_Speller().graph(module))
     except _Unstable:
         return None
+    return "\n".join([*_settings(), *_facts(shapes), str(sorted(weights)), *graph])
 
 
 def _settings() -> Iterator[str]:

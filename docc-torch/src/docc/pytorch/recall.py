@@ -14,6 +14,7 @@ import itertools
 import logging
 import operator
 import pickle
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,8 @@ class Shelf:
             path = cache_folder() / f"{self._key}-{self._variant}" / _FILE
             if not path.exists():
                 break
-            with path.open("rb") as file:
+            # An entry that a crash has cut short is passed over, like one for other sizes.
+            with suppress(pickle.UnpicklingError, EOFError), path.open("rb") as file:
                 conditions = pickle.load(file)
                 example = self._shapes.backed_var_to_val
                 if all(condition.xreplace(example) is sympy.true for condition in conditions):

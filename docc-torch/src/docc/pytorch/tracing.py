@@ -45,7 +45,7 @@ _MERGED = descriptors.ViewBaseAOTInput, descriptors.SyntheticBaseAOTInput
 
 
 def trace(module: fx.GraphModule, inputs: Sequence[Any], build: Build) -> Callable[..., Any]:
-    shelf = _shelf_for(module)
+    shelf = _shelf_for(module, inputs)
     if shelf is not None and (traced := shelf.recall()) is not None:
         return _direct(build(traced.imported, traced.devices), traced.dynamic)
     function, traced = _decompose(module, inputs, build)
@@ -54,10 +54,10 @@ def trace(module: fx.GraphModule, inputs: Sequence[Any], build: Build) -> Callab
     return function
 
 
-def _shelf_for(module: fx.GraphModule) -> Shelf | None:
+def _shelf_for(module: fx.GraphModule, inputs: Sequence[Any]) -> Shelf | None:
     context = TracingContext.try_get()
     shapes = context and context.fake_mode and context.fake_mode.shape_env
-    if shapes is None or (identity := identify(module, shapes, _is_weight)) is None:
+    if shapes is None or (identity := identify(module, shapes, _weights(module, inputs))) is None:
         return None
     return Shelf(identity, shapes)
 
@@ -96,7 +96,7 @@ def _decompose(
         if any(isinstance(argument, _MERGED) for argument in arguments):
             # It would replay an output's views on the base of the input that they were taken of.
             settings.enter_context(aot_config.patch(view_replay_for_aliased_outputs=False))
-        weights = {i for i, x in enumerate(placeholders) if _is_weight(x)} - mutated
+        weights = _weights(module, inputs) - mutated
         imported = import_graph(
             aten,
             parameters={i for i, x in enumerate(arguments) if _dynamo_position(x) in weights},
@@ -160,15 +160,24 @@ def _refuse_gradients(*_: object) -> NoReturn:
     )
 
 
-def _is_weight(placeholder: fx.Node) -> bool:
+def _weights(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
+    pairs = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    return {position for position, pair in enumerate(pairs) if _is_weight(*pair)}
+
+
+def _is_weight(placeholder: fx.Node, value: object) -> bool:
     """Whether an input is a parameter or a buffer.
 
     Dynamo's static inputs also include key-value caches and plain attributes. Those change a few
-    elements at a time, which a sampled fingerprint would miss.
+    elements at a time, which a sampled fingerprint would miss. A buffer may be such a cache too, so
+    it counts only if it has a version counter, which a tensor made in inference mode lacks.
     """
     source = getattr(placeholder, "_dynamo_source", None)
     return isinstance(_example(placeholder), torch.nn.Parameter) or (
-        source is not None and is_from_unspecialized_param_buffer_source(source)
+        source is not None
+        and is_from_unspecialized_param_buffer_source(source)
+        and isinstance(value, torch.Tensor)
+        and not value.is_inference()
     )
 
 
