@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 
 from docc.codegen import loops
 from docc.codegen.body import Body
@@ -14,7 +14,7 @@ from docc.codegen.tasks import Kernel, Launch, Task, write_result
 from docc.sdfg.dtypes import boolean, int32
 from docc.sdfg.nodes import Map
 from docc.sdfg.scalar import TRUE, Expr, Var, const
-from docc.sdfg.symbolic import Size, Symbol, larger
+from docc.sdfg.symbolic import Symbol
 from docc_target_openmp.cpu import Cpu
 from docc_target_openmp.maps import write_map
 from docc_target_openmp.writer import TEAM, CpuOperation, Writer
@@ -42,10 +42,12 @@ class CpuScheduler(Scheduler):
         function = body.function(name, [TEAM, *task.buffers, *task.symbols], "kernel")
         return Kernel(function, writer.scratch_bytes, writer.parallel)
 
-    def launch(self, body: Body, launches: Sequence[Launch], scratch: Size) -> Expr:
+    def launch(self, body: Body, launches: Sequence[Launch]) -> Expr:
         region = host_body(self.symbols)
         leads = intrinsic("docc_leads", TEAM, dtype=boolean)
         for launch, following in itertools.zip_longest(launches, launches[1:]):
+            if launch.kernel.scratch != 0:
+                region.call("docc_lend", CALL, TEAM, launch.scratch, launch.kernel.scratch)
             with region.when(TRUE if launch.kernel.parallel else leads):
                 region.call(launch.kernel.function, TEAM, *launch.arguments)
             wait = following is not None and (launch.kernel.parallel or following.kernel.parallel)
@@ -53,6 +55,4 @@ class CpuScheduler(Scheduler):
             region.call("docc_finish", TEAM, const(wait, boolean), timer)
         function = region.function(f"region_{next(self.regions)}", [CALL, TEAM], "host")
         parallel = const(any(launch.kernel.parallel for launch in launches), boolean)
-        stride = reduce(larger, dict.fromkeys(launch.kernel.scratch for launch in launches))
-        arguments = (CALL, body.reference(function), parallel, scratch, stride)
-        return intrinsic("docc_parallel", *arguments, dtype=int32)
+        return intrinsic("docc_parallel", CALL, body.reference(function), parallel, dtype=int32)

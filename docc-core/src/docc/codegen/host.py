@@ -9,7 +9,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from docc.codegen import loops
 from docc.codegen.body import Body
@@ -20,7 +19,7 @@ from docc.sdfg.dtypes import boolean, int32, int64
 from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, positions
 from docc.sdfg.printer import print_node
 from docc.sdfg.scalar import Expr, index, op
-from docc.sdfg.symbolic import Size, Symbol, larger
+from docc.sdfg.symbolic import Size, Symbol
 
 CALL = Handle("call", "const docc_call *")
 
@@ -33,11 +32,8 @@ class Scheduler(ABC):
         """A function of this name for a map, or for a library node that the target planned."""
 
     @abstractmethod
-    def launch(self, body: Body, launches: Sequence[Launch], scratch: Size) -> Expr:
-        """Write host code that runs these in order, and give their int32 status.
-
-        The kernels' scratch memory starts `scratch` bytes into the workspace.
-        """
+    def launch(self, body: Body, launches: Sequence[Launch]) -> Expr:
+        """Write host code that runs these in order, and give their int32 status."""
 
     def flag(self, body: Body, address: Expr) -> Expr:
         """Write host code that reads a bool which earlier kernels have computed."""
@@ -90,15 +86,18 @@ class _Entry:
         self.body = host_body(symbols)
         self.timers: list[str] = []
         self.extern_buffers: dict[int, int] = {}
-        self.tops: dict[Size, None] = {0: None}
-        self.scratches: dict[Size, None] = {0: None}
+        self.needs: dict[tuple[Size, Size], None] = {}
+        """The bytes that some node needs for transients, and above those for each thread."""
 
     def finish(self, name: str) -> tuple[Function, Function]:
         """The entry point, and the function that gives the size of its workspace."""
         self.body.add(loops.Return(0))
         sizing = host_body(self.symbols)
-        top, scratch = (index(reduce(larger, sizes)) for sizes in (self.tops, self.scratches))
-        sizing.add(loops.Return(top + intrinsic("docc_threads", CALL, dtype=int64) * scratch))
+        threads = sizing.let(intrinsic("docc_threads", CALL, dtype=int64), "threads")
+        most = sizing.variable(index(0), "bytes")
+        for top, scratch in self.needs:
+            sizing.assign(most, op("max", most, index(top) + threads * index(scratch)))
+        sizing.add(loops.Return(most))
         return (
             self.body.function(name, [CALL], "entry", int32),
             sizing.function(f"{name}_workspace", [CALL], "entry", int64),
@@ -106,21 +105,21 @@ class _Entry:
 
     def write(self, sdfg: SDFG, arguments: Mapping[str, Expr], base: Size) -> None:
         """The transients of `sdfg` lie from `base` bytes into the workspace."""
-        offsets, size = plan_memory(sdfg)
+        plan = plan_memory(sdfg)
         addresses = {c.name: arguments[c.name] for c in sdfg.arguments}
-        for name, offset in offsets.items():
+        for name, offset in plan.offsets.items():
             addresses[name] = intrinsic("docc_transient", CALL, base + offset)
-        frame = _Frame(sdfg, addresses, base + size)
-        self.tops[frame.top] = None
-        waiting: list[Map | Library] = []
-        for node in sdfg.body:
+        waiting: list[Launch] = []
+        for node, top in zip(sdfg.body, plan.tops, strict=True):
+            frame = _Frame(sdfg, addresses, base + top)
+            self.needs[frame.top, 0] = None
             if isinstance(node, Map | Library):
-                waiting.append(node)
+                waiting += self._launches(frame, [node])
             else:
-                self._launch(frame, waiting)
+                self._launch(waiting)
                 waiting = []
                 self._control(frame, node)
-        self._launch(frame, waiting)
+        self._launch(waiting)
 
     def _control(self, frame: _Frame, node: Extern | Branch | Loop) -> None:
         def nested(which: int) -> None:
@@ -144,18 +143,20 @@ class _Entry:
                 with self.body.otherwise():
                     nested(1)
             case Loop():
-                self._launch(frame, frame.copies(node.reads, node.state))
+                self._launch(self._launches(frame, frame.copies(node.reads, node.state)))
                 with self.body.repeat():
                     nested(0)
                     with self.body.when(~flag(node.writes[-1])):
                         self.body.add(loops.Break())
                     nested(1)
-                    self._launch(frame, frame.copies(node.stepped, node.state))
+                    self._launch(self._launches(frame, frame.copies(node.stepped, node.state)))
 
-    def _launch(self, frame: _Frame, nodes: Sequence[Map | Library]) -> None:
-        launches = [self._launch_of(frame, node) for node in nodes if 0 not in node.shape]
+    def _launch(self, launches: Sequence[Launch]) -> None:
         if launches:
-            self._check(self.scheduler.launch(self.body, launches, frame.top))
+            self._check(self.scheduler.launch(self.body, launches))
+
+    def _launches(self, frame: _Frame, nodes: Sequence[Map | Library]) -> list[Launch]:
+        return [self._launch_of(frame, node) for node in nodes if 0 not in node.shape]
 
     def _launch_of(self, frame: _Frame, node: Map | Library) -> Launch:
         task, names, symbols = task_of(node, frame.sdfg.containers)
@@ -165,10 +166,10 @@ class _Entry:
             function = replace(kernel.function, comment=print_node(task.node))
             self.kernels[task] = replace(kernel, function=function)
         kernel = with_symbols(self.kernels[task], dict(zip(task.symbols, symbols, strict=True)))
-        self.scratches[kernel.scratch] = None
+        self.needs[frame.top, kernel.scratch] = None
         self.timers.append(f"{kernel.function.name} {list(node.shape)} {' '.join(node.origin)}")
         arguments = (*(frame.addresses[name] for name in names), *symbols)
-        return Launch(kernel, arguments, len(self.timers) - 1 if self.timed else None)
+        return Launch(kernel, arguments, frame.top, len(self.timers) - 1 if self.timed else None)
 
     def _check(self, call: Expr) -> None:
         status = self.body.let(call, "status")

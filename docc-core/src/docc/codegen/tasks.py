@@ -53,6 +53,8 @@ class Launch:
     kernel: Kernel
     arguments: tuple[Expr | Symbol, ...]
     """The values of the task's buffers, then its symbols."""
+    scratch: Size
+    """Where in the workspace the scratch of the first thread starts."""
     timer: int | None
     """Its place in `docc_call.seconds`."""
 

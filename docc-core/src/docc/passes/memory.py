@@ -10,14 +10,23 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
 
 from docc.runtime.memory import ALIGNMENT
 from docc.sdfg.nodes import SDFG, Role
 from docc.sdfg.symbolic import Size, larger, round_up, terms
 
 
-def plan_memory(sdfg: SDFG) -> tuple[dict[str, Size], Size]:
-    """The offset of each transient, and the size of the whole, in bytes."""
+@dataclass(frozen=True)
+class MemoryPlan:
+    """In bytes from the start of the workspace."""
+
+    offsets: dict[str, Size]
+    tops: list[Size]
+    """For each node, where the transients that live during it end. The rest is its own to use."""
+
+
+def plan_memory(sdfg: SDFG) -> MemoryPlan:
     lives = _lifetimes(sdfg)
     areas: dict[Size, dict[str, int]] = defaultdict(dict)
     for container in sdfg.having(Role.TRANSIENT):
@@ -25,12 +34,19 @@ def plan_memory(sdfg: SDFG) -> tuple[dict[str, Size], Size]:
         count = math.gcd(*terms(size).values()) or 1
         areas[size // count][container.name] = count
     offsets: dict[str, Size] = {}
-    top: Size = 0
+    tops: list[Size] = [0] * len(sdfg.body)
+    base: Size = 0
     for unit, counts in areas.items():
-        starts = _first_fit(counts, lives)
-        offsets.update((name, top + start * unit) for name, start in starts.items())
-        top = top + max(starts[name] + counts[name] for name in counts) * unit
-    return offsets, top
+        ends: dict[int, int] = defaultdict(int)
+        for name, start in _first_fit(counts, lives).items():
+            offsets[name] = base + start * unit
+            for position in lives[name]:
+                ends[position] = max(ends[position], start + counts[name])
+        in_bytes = {end: base + end * unit for end in set(ends.values())}
+        for position, end in ends.items():
+            tops[position] = in_bytes[end]
+        base = in_bytes[max(in_bytes)]
+    return MemoryPlan(offsets, tops)
 
 
 def _lifetimes(sdfg: SDFG) -> dict[str, range]:

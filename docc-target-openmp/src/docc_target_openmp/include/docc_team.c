@@ -12,7 +12,6 @@ int omp_get_num_threads(void);
 struct docc_shared {
   const docc_call *call;
   docc_region *region;
-  int64_t scratch, stride;
   int32_t fault;
   /* On cache lines of their own, so that waiting threads do not slow those that arrive. */
   _Alignas(64) int64_t arrived;
@@ -62,8 +61,7 @@ void docc_report(const docc_team *team, int32_t fault) {
 
 static void take_part(struct docc_shared *shared, int64_t thread, int64_t threads) {
   const docc_call *call = shared->call;
-  char *scratch = call->workspace + shared->scratch + thread * shared->stride;
-  docc_team team = {thread, threads, scratch, shared, call->seconds ? now() : 0};
+  docc_team team = {thread, threads, 0, shared, call->seconds ? now() : 0};
   shared->region(call, &team);
 }
 
@@ -72,9 +70,8 @@ static void take_part(struct docc_shared *shared, int64_t thread, int64_t thread
 static void join(void *shared) { take_part(shared, omp_get_thread_num(), omp_get_num_threads()); }
 #endif
 
-int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel, int64_t scratch,
-                      int64_t stride) {
-  struct docc_shared shared = {call, region, scratch, stride};
+int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel) {
+  struct docc_shared shared = {call, region};
 #if DOCC_THREADED
   if (parallel && call->threads > 1) {
     GOMP_parallel(join, &shared, call->threads, 0);

@@ -14,10 +14,12 @@ typedef struct docc_team {
 
 typedef void docc_region(const docc_call *call, docc_team *team);
 
-/* Runs `region` on the team, or if not `parallel` on this thread alone, and gives its status.
-   Each thread gets `stride` bytes of the workspace, from `scratch` on. */
-int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel, int64_t scratch,
-                      int64_t stride);
+/* Runs `region` on the team, or if not `parallel` on this thread alone, and gives its status. */
+int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel);
+
+/* Gives each thread `bytes` of the workspace, from `start` on, as the next kernel's scratch. */
+#define docc_lend(call, team, start, bytes) \
+  ((team)->scratch = (call)->workspace + (start) + (team)->thread * (bytes))
 
 /* Ends a kernel: waits for the whole team if asked, and adds the time to `timer` unless negative. */
 void docc_finish(docc_team *team, bool wait, int64_t timer);
