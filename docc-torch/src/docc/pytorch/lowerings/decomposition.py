@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from docc.pytorch.lowerings.table import TABLE, aten
 
@@ -34,6 +34,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _settle_geometry(x: object, weight: object, bias: object, *geometry: object) -> Any:
-    """Keeps a convolution whole. Asking a symbolic stride for its value makes it a constant."""
-    tree_map_only(torch.SymInt, int, geometry)
-    return NotImplemented
+    """Keeps a convolution whole, with symbolic strides and padding fixed at their values."""
+    if not any(isinstance(step, torch.SymInt) for step in tree_leaves(geometry)):
+        return NotImplemented
+    return aten.convolution.default(x, weight, bias, *tree_map_only(torch.SymInt, int, geometry))
