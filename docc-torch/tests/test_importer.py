@@ -51,7 +51,7 @@ def test_a_standalone_graph_returns_only_tensors():
 
 def test_nodes_name_their_operators():
     body = import_graph(exported(Model(lambda y, x: y.tanh()))).sdfg.body
-    assert ("aten.tanh.default",) in [node.origin for node in body]
+    assert "aten.tanh.default" in [origin.operator for node in body for origin in node.origin]
 
 
 def test_the_interpreter_as_a_backend():

@@ -181,7 +181,7 @@ def _winograd(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
         transforms = 8 * hint(points * ceil_div(channels + filters, tile.lanes))
         traffic = hint(operation.points * channels * filters) * float32.bytes
         cost = _overlapped(tile.cycles(points, filters, channels), traffic) + transforms
-        return Plan(f"winograd {operation.m}", cost, apply)
+        return Plan(f"winograd {operation.m}", cost, apply, points * channels * filters)
 
     for m in winograd.SIZES:
         yield plan(winograd.Winograd(m, conv.padding, filters, tile))

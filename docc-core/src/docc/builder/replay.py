@@ -10,7 +10,7 @@ from docc.builder.values import Input, Step, Value, mapped
 from docc.errors import GraphError
 from docc.ops import Tensor
 from docc.ops.promotion import broadcast_shapes
-from docc.sdfg import Container, Graph, Role, Shape
+from docc.sdfg import Container, Graph, Origin, Role, Shape
 from docc.sdfg.symbolic import Sym, Symbol, evaluate
 
 
@@ -80,7 +80,7 @@ class Replay:
 
     def _apply(self, step: Step) -> Any:
         args, kwargs = self._native((step.args, step.kwargs))
-        self.graph.origin = (step.name,)
+        self.graph.origin = (Origin(step.name),)
         try:
             return step.operator.function(*[self.graph] * step.operator.creates, *args, **kwargs)
         except (GraphError, TypeError) as error:

@@ -6,6 +6,7 @@ target's scheduler as one batch.
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -41,12 +42,31 @@ class Scheduler(ABC):
 
 
 @dataclass(frozen=True)
+class Step:
+    """A kernel or an extern of `docc_run`, with the node that it stands for."""
+
+    sdfg: SDFG
+    node: Map | Library | Extern
+    function: Function | None
+
+    @property
+    def name(self) -> str:
+        assert self.function is not None and not isinstance(self.node, Extern)
+        operators = dict.fromkeys(origin.operator for origin in self.node.origin)
+        return f"{self.function.name} {list(self.node.shape)} {' '.join(operators)}"
+
+
+@dataclass(frozen=True)
 class Module:
     entries: tuple[Function, ...]
     """Their callees are the rest of the library."""
-    kernels: tuple[str, ...]
-    """What each timer of `docc_run` measures."""
+    steps: tuple[Step, ...]
     extern_buffers: tuple[tuple[int, int], ...]
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """What each timer of `docc_run` measures."""
+        return tuple(step.name for step in self.steps if step.function is not None)
 
 
 def host_body(symbols: Sequence[Symbol]) -> Body:
@@ -71,7 +91,7 @@ def generate_module(run: SDFG, packers: Sequence[SDFG], scheduler: Scheduler) ->
         with preparing.body.when(intrinsic("docc_given", buffers[name], dtype=boolean)):
             preparing.write(packer, buffers, 0)
     entries = (*preparing.finish("docc_prepare"), *running.finish("docc_run"))
-    return Module(entries, tuple(running.timers), tuple(running.extern_buffers.items()))
+    return Module(entries, tuple(running.steps), tuple(running.extern_buffers.items()))
 
 
 class _Entry:
@@ -84,7 +104,8 @@ class _Entry:
     ) -> None:
         self.scheduler, self.kernels, self.symbols, self.timed = scheduler, kernels, symbols, timed
         self.body = host_body(symbols)
-        self.timers: list[str] = []
+        self.steps: list[Step] = []
+        self.timers = itertools.count()
         self.extern_buffers: dict[int, int] = {}
         self.needs: dict[tuple[Size, Size], None] = {}
         """The bytes that some node needs for transients, and above those for each thread."""
@@ -134,6 +155,7 @@ class _Entry:
             case Extern():
                 buffers = [frame.addresses[name] for name in (*node.reads, *node.writes)]
                 self.extern_buffers[node.index] = len(buffers)
+                self.steps.append(Step(frame.sdfg, node, None))
                 self._check(
                     intrinsic("docc_extern", CALL, node.index, *buffers or [0], dtype=int32)
                 )
@@ -167,9 +189,9 @@ class _Entry:
             self.kernels[task] = replace(kernel, function=function)
         kernel = with_symbols(self.kernels[task], dict(zip(task.symbols, symbols, strict=True)))
         self.needs[frame.top, kernel.scratch] = None
-        self.timers.append(f"{kernel.function.name} {list(node.shape)} {' '.join(node.origin)}")
+        self.steps.append(Step(frame.sdfg, node, kernel.function))
         arguments = (*(frame.addresses[name] for name in names), *symbols)
-        return Launch(kernel, arguments, frame.top, len(self.timers) - 1 if self.timed else None)
+        return Launch(kernel, arguments, frame.top, next(self.timers) if self.timed else None)
 
     def _check(self, call: Expr) -> None:
         status = self.body.let(call, "status")

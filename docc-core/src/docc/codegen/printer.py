@@ -50,8 +50,8 @@ def print_prototype(function: Function, dialect: Dialect) -> str:
 
 
 def print_function(function: Function, dialect: Dialect) -> str:
-    # Comments quote the names of users' operators, which must not be able to end them.
-    comment = re.sub(r"[^\w .,:=()\[\]<>+\n-]", "_", function.comment, flags=re.ASCII)
+    # Comments quote users' names. A backslash, or its trigraph, would swallow the next line.
+    comment = re.sub(r"[^\w .,:=()\[\]<>+*/%&|^!'\n-]", "_", function.comment, flags=re.ASCII)
     lines = [f"// {line}" for line in comment.splitlines()]
     lines += _braced(print_prototype(function, dialect), function.body, dialect)
     return "\n".join(lines) + "\n"

@@ -11,14 +11,14 @@ may become
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from docc.passes.layout import choose_layouts
 from docc.passes.usage import constants
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import SDFG, Field, Library, Operation
 from docc.sdfg.scalar import memlets
-from docc.sdfg.symbolic import Symbol
+from docc.sdfg.symbolic import Size, Symbol
 from docc.sdfg.terms import free
 
 
@@ -35,6 +35,8 @@ class Plan:
     """Estimated cycles. They need only rank the plans of one node."""
     apply: Callable[[Graph], None]
     """Adds the nodes that stand for it: maps, and library nodes with `Planned` operations."""
+    products: Size | None = None
+    """How many multiply-adds it does, if fewer than the operation's definition."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,23 @@ def implement_library_nodes(sdfg: SDFG, planner: Planner, choose: Chooser, fast_
             if not (isinstance(node, Library) and _is_open(node)):
                 graph.add(node)
             elif plans := list(planner(site := Site(node, sdfg, constant, fast_math))):
-                choose(site, plans).apply(graph)
+                _follow(choose(site, plans), node, graph)
             else:
                 graph.expand(node)
         sdfg = graph.finish()
     return sdfg
+
+
+def _follow(plan: Plan, node: Library, graph: Graph) -> None:
+    """Apply the plan, and note it on the planned nodes that it adds."""
+    start = len(graph.body)
+    plan.apply(graph)
+    name = f"{type(node.operation).__name__.lower()}: {plan.name}"
+    products = plan.products or node.operation.products(node.shape, *node.operands)
+    for position, added in enumerate(graph.body[start:], start):
+        if isinstance(added, Library) and not _is_open(added):
+            graph.body[position] = replace(added, plan=name, products=products)
+            products = 0
 
 
 def _is_open(node: object) -> bool:

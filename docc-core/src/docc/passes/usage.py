@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from docc.sdfg.nodes import SDFG, Call, Computation, Library, Map, Node, Role, positions
+from docc.sdfg.nodes import SDFG, Call, Computation, Library, Map, Node, Origin, Role, positions
 from docc.sdfg.symbolic import Symbol
 from docc.sdfg.terms import free
 
@@ -70,5 +70,5 @@ def _is_static(*sizes: object) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-def joined_origin(first: Map | Library, second: Map | Library) -> tuple[str, ...]:
+def joined_origin(first: Map | Library, second: Map | Library) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(first.origin + second.origin))

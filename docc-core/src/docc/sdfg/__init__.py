@@ -18,6 +18,7 @@ from docc.sdfg.nodes import (
     Map,
     Node,
     Operation,
+    Origin,
     Role,
     Shape,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "Map",
     "Node",
     "Operation",
+    "Origin",
     "Role",
     "Shape",
     "interpret",

@@ -14,6 +14,7 @@ from docc.sdfg.nodes import (
     Map,
     Node,
     Operation,
+    Origin,
     Role,
     Shape,
     axes_of,
@@ -31,7 +32,7 @@ class Graph:
         self.symbols = list(symbols)
         self.containers: dict[str, Container] = {}
         self.body: list[Node] = []
-        self.origin: tuple[str, ...] = ()
+        self.origin: tuple[Origin, ...] = ()
         """Given to each node that is added without one."""
 
     @staticmethod

@@ -109,14 +109,24 @@ class Field:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """One of the front end's operators. Its place in the model is filled in only on request."""
+
+    operator: str
+    module: str = ""
+    file: str = ""
+    line: int = 0
+
+
+@dataclass(frozen=True)
 class Computation:
     """A node that gives each element of its target a value."""
 
     axes: tuple[Axis, ...]
     target: Memlet
     value: Expr
-    origin: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
-    """The front end's names for the operators that went into this node."""
+    origin: tuple[Origin, ...] = field(default=(), kw_only=True, compare=False)
+    """The operators that went into this node."""
 
     @property
     def shape(self) -> Shape:
@@ -180,6 +190,10 @@ class Operation(ABC):
         """(result axis, operand, its axis), if scaling that operand along it scales the result."""
         return None
 
+    def products(self, shape: Shape, *operands: Field) -> Size:
+        """How many multiply-adds the definition needs for a result of this shape."""
+        return 0
+
 
 def result_of(dtype: DType) -> Var:
     """Stands for the operation's own result in the value of a library node."""
@@ -193,6 +207,10 @@ class Library(Computation):
     operation: Operation
     operands: tuple[Field, ...]
     result: Var
+    plan: str = field(default="", kw_only=True, compare=False)
+    """For reports: the name of the plan that made this node."""
+    products: Size = field(default=0, kw_only=True, compare=False)
+    """For reports: the multiply-adds that the plan needs."""
 
     @property
     def expressions(self) -> tuple[Any, ...]:
@@ -209,7 +227,7 @@ class Call:
 
     reads: tuple[str, ...]
     writes: tuple[str, ...]
-    origin: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
+    origin: tuple[Origin, ...] = field(default=(), kw_only=True, compare=False)
 
     @property
     def bindings(self) -> list[tuple[SDFG, tuple[str, ...]]]:

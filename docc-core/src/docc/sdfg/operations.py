@@ -29,7 +29,7 @@ from docc.sdfg.scalar import (
     widen,
     within,
 )
-from docc.sdfg.symbolic import Size
+from docc.sdfg.symbolic import Size, smaller, volume
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class Matmul(Operation):
 
     def scalable(self, rank: int) -> tuple[int, int, int]:
         return rank - 1, 1, rank - 1
+
+    def products(self, shape: Shape, *operands: Field) -> Size:
+        return volume(shape) * operands[0].shape[-1]
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,9 @@ class Conv(Operation):
     def scalable(self, rank: int) -> tuple[int, int, int]:
         return 1, 1, 0
 
+    def products(self, shape: Shape, *operands: Field) -> Size:
+        return volume(shape) * volume(operands[1].shape[1:])
+
 
 @dataclass(frozen=True)
 class Attention(Operation):
@@ -105,6 +111,13 @@ class Attention(Operation):
     def share(self, peak: Expr, total: Expr) -> Expr:
         """The factor that normalises a query's weights, given their sum and its highest score."""
         return select(equal(peak, -math.inf), 0, 1 / total) if self.safe else 1 / total
+
+    def products(self, shape: Shape, *operands: Field) -> Size:
+        *batch, queries, features = operands[0].shape
+        keys = operands[1].shape[-2]
+        seen = smaller(queries, keys)
+        pairs = queries * seen - seen * (seen - 1) // 2 if self.causal else queries * keys
+        return volume(batch) * pairs * (features + shape[-1])
 
     def score(self, product: Expr, bias: Field | None, at: Sequence[Size]) -> Expr:
         value = product * self.scale

@@ -28,7 +28,7 @@ from docc.pytorch.layouts import writable_strides
 from docc.pytorch.lowerings import DTYPES, Result, lower
 from docc.pytorch.scalars import dtype_of, scalar
 from docc.pytorch.sizes import Sizes
-from docc.sdfg import SDFG, Container, Extern, Field, Graph, Role, Shape
+from docc.sdfg import SDFG, Container, Extern, Field, Graph, Origin, Role, Shape
 from docc.sdfg.dtypes import int64
 from docc.sdfg.scalar import TRUE, Expr, const
 from docc.sdfg.symbolic import Sym, evaluate
@@ -98,7 +98,7 @@ class Scope:
             if node.op == "get_attr":
                 self._attribute(node, operator.attrgetter(node.target)(module))
             elif node.op == "call_function":
-                self.graph.origin = (operator_name(node),)
+                self.graph.origin = (Origin(operator_name(node), *node.meta.get("docc_place", ())),)
                 self._call(node)
             elif node.op not in ("placeholder", "output"):
                 raise UnsupportedError(f"expected a graph of ATen operators, but found {node.op}")
