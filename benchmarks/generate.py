@@ -6,13 +6,8 @@ import argparse
 from collections.abc import Callable
 
 import torch
-from models import language_model
+from models import BACKENDS, language_model
 from timing import interleaved
-
-BACKENDS = {
-    "docc": {"backend": "docc", "options": {"fallback": "error"}},
-    "Inductor": {"options": {"freezing": True}},
-}
 
 
 def generator(backend: str, dtype: torch.dtype, tokens: int) -> Callable[[], torch.Tensor]:

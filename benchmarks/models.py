@@ -11,6 +11,12 @@ import transformers
 
 Case = tuple[torch.nn.Module, torch.Tensor]
 
+BACKENDS = {
+    "docc": {"backend": "docc", "options": {"fallback": "error"}},
+    "Inductor": {"options": {"freezing": True}},
+}
+"""The arguments of `torch.compile`."""
+
 
 class _Encoder(torch.nn.Module):
     """Tokens in and one tensor out, which every peer can export."""
@@ -37,7 +43,7 @@ def _vision(name: str, batch: int = 1) -> Case:
     return model, images
 
 
-def _text(tokens: int, **config: int) -> Case:
+def text_encoder(tokens: int, **config: int) -> Case:
     return _Encoder(**config), torch.randint(30_000, (1, tokens))
 
 
@@ -49,8 +55,10 @@ MODELS: dict[str, Callable[[], Case]] = {
     "efficientnet_b0": partial(_vision, "efficientnet_b0"),
     "convnext_tiny": partial(_vision, "convnext_tiny"),
     "vit_b_16": partial(_vision, "vit_b_16"),
-    "bert-base": partial(_text, 128),
-    "minilm-l6": partial(_text, 32, hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
+    "bert-base": partial(text_encoder, 128),
+    "minilm-l6": partial(
+        text_encoder, 32, hidden_size=384, num_hidden_layers=6, intermediate_size=1536
+    ),
 }
 
 

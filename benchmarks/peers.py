@@ -9,6 +9,7 @@ from pathlib import Path
 import onnxruntime
 import openvino
 import torch
+from models import BACKENDS
 
 Call = Callable[[], object]
 
@@ -16,12 +17,12 @@ Call = Callable[[], object]
 def contenders(model: torch.nn.Module, x: torch.Tensor) -> dict[str, Call]:
     """docc and then its peers, each ready to run. Call this under `torch.no_grad()`."""
     torch.compiler.reset()
-    docc = torch.compile(model, backend="docc", dynamic=False, options={"fallback": "error"})
+    docc = torch.compile(model, dynamic=False, **BACKENDS["docc"])
     expected = model(x)
     error = float((docc(x) - expected).abs().max() / expected.abs().max())
     if not error < 1e-4:
         raise SystemExit(f"docc differs from eager by {error:.1e} of the largest output")
-    inductor = torch.compile(model, dynamic=False, options={"freezing": True})
+    inductor = torch.compile(model, dynamic=False, **BACKENDS["Inductor"])
     inductor(x)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.onnx")

@@ -23,7 +23,7 @@ from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.operations import Attention
 from docc.sdfg.scalar import TRUE, Expr, const, equal, fresh_axes, op, reduce, select, widen
-from docc.sdfg.symbolic import Size, ceil_div, round_up, smaller, volume
+from docc.sdfg.symbolic import Size, ceil_div, round_up, smaller, span, volume
 from docc_target_openmp.microkernel import Product, Rows, Tile, multiply
 from docc_target_openmp.reductions import fold_lanes, reduce_along
 from docc_target_openmp.writer import CpuOperation, Store, Writer
@@ -76,8 +76,9 @@ class _OnlineSoftmax(CpuOperation):
         body.reduce = partial(reduce_along, writer.cpu)
         *batch_shape, length, depth = q.shape
         rows, stride = Rows(length, tallest), self.sums_stride
-        # One vector of padding keeps the rows out of one another's cache sets.
-        line = _KEY_BLOCK + writer.cpu.lanes(dtype)
+        # Tiles write whole panels, of up to four vectors. The fifth spreads rows over cache sets.
+        lanes, longest = writer.cpu.lanes(dtype), int(min(span(self.keys)[1], _KEY_BLOCK))
+        line = (longest // lanes + 5) * lanes
         weights = writer.scratch(dtype, tallest * line, "weights")
         sums = writer.scratch(dtype, tallest * stride, "sums")
         peaks, totals = (body.array(dtype, tallest, name) for name in ("peaks", "totals"))
