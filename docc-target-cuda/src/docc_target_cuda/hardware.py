@@ -10,7 +10,7 @@ import re
 
 from docc.errors import TargetError
 from docc.gpu import Gpu, MatrixInstruction
-from docc.sdfg.dtypes import bfloat16, float16, float32
+from docc.sdfg.dtypes import DType, bfloat16, float16, float32
 from docc.sdfg.symbolic import Size
 
 _PROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
@@ -28,10 +28,16 @@ def _c(lane: Size) -> list[tuple[Size, Size]]:
     return [(lane // 4 + 8 * (i // 2), lane % 4 * 2 + i % 2) for i in range(4)]
 
 
+def _mma(name: str, dtype: DType, rate: int, rounding: str | None = None) -> MatrixInstruction:
+    return MatrixInstruction(
+        name, dtype, 16, 8, 8, _a, _b, _c, rate, rounding, loads_fragments=True
+    )
+
+
 _TENSOR_CORES = (
-    MatrixInstruction("mma_tf32", float32, 16, 8, 8, _a, _b, _c, 512, rounding="round_to_tf32"),
-    MatrixInstruction("mma_f16", float16, 16, 8, 8, _a, _b, _c, 1024),
-    MatrixInstruction("mma_bf16", bfloat16, 16, 8, 8, _a, _b, _c, 1024),
+    _mma("mma_tf32", float32, 512, "round_to_tf32"),
+    _mma("mma_f16", float16, 1024),
+    _mma("mma_bf16", bfloat16, 1024),
 )
 
 

@@ -17,9 +17,10 @@ from dataclasses import dataclass
 
 from docc.codegen.loops import Pointer
 from docc.gpu import wide
+from docc.gpu.fragments import Panels, panel_depth
 from docc.gpu.hardware import MatrixInstruction
 from docc.gpu.reductions import gather
-from docc.gpu.tiles import Arena, Fetch, Panels, Sums, Tile, panel_depth, rounded
+from docc.gpu.tiles import Arena, Fetch, Sums, Tile, rounded
 from docc.gpu.writer import Group, MatrixOperation, Result, Writer
 from docc.sdfg.dtypes import float32
 from docc.sdfg.graph import Graph

@@ -16,8 +16,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from docc.gpu.fragments import Panels, panel_depth
 from docc.gpu.hardware import MatrixInstruction
-from docc.gpu.tiles import Arena, Fetch, Panels, Sums, Tile, panel_depth
+from docc.gpu.tiles import Arena, Fetch, Sums, Tile
 from docc.gpu.writer import MatrixOperation, Result, Store, Writer
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field

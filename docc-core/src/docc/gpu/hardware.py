@@ -37,6 +37,12 @@ class MatrixInstruction:
     """Products of elements that one processor does in a cycle. It only ranks plans."""
     rounding: str | None = None
     """For TF32: the primitive that drops the bits which the instruction would ignore."""
+    loads_fragments: bool = False
+    """Whether the target has `docc_load_fragments(registers, chunk)`, which the warp calls as one.
+
+    Register j of lane l gets word l % 4 of the 16 bytes at which lane 8 * j + l // 4 points.
+    If not, the registers that a lane has of one line must follow each other in k.
+    """
 
     @property
     def register(self) -> DType:

@@ -1,6 +1,6 @@
 """The ways in which a GPU can compute each library node, with what each should cost.
 
-The figures in the cost model come from the vendors' data sheets, and not from measurements.
+The figures in the cost model are estimates for a data-centre card, and not measurements.
 """
 
 from __future__ import annotations
@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from docc.gpu.attention import FusedAttention
+from docc.gpu.fragments import panel_depth
 from docc.gpu.gemm import TiledMatmul
 from docc.gpu.hardware import SHARED_BYTES, VECTOR_BYTES, Gpu, MatrixInstruction
 from docc.gpu.ordered import MergeSort, SegmentedScan
 from docc.gpu.target import Rounding
-from docc.gpu.tiles import Tile, panel_depth
+from docc.gpu.tiles import Tile
 from docc.passes.implement import Plan, Site
 from docc.sdfg.dtypes import float32
 from docc.sdfg.graph import Graph
@@ -35,8 +36,8 @@ from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, span, unflatte
 _SHAPES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64))
 _LOAD_CYCLES = 600
 """From asking for a step's operands to having them."""
-_BYTES_PER_CYCLE = 32
-"""What one processor gets from the second-level cache while the others ask too."""
+_SHARED_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 128, 32, 12
+"""What one processor gets while the others ask too."""
 _LAUNCH_CYCLES = 4000
 """For one more kernel in a graph, with the wait for the last blocks of the one before."""
 _RESIDENT_BLOCKS = 2
@@ -143,31 +144,43 @@ def _products(
 
 
 def tilings(gpu: Gpu, instruction: MatrixInstruction, depth: int) -> Iterator[TiledMatmul]:
+    """Each shape of tile, with the deepest step that shared memory holds and the depth fills."""
     for rows, columns in _SHAPES:
-        sums = rows * columns * instruction.dtype.arithmetic.bytes // 4
-        warps = (1, 4) if rows == 16 else (2, 4) if sums > 128 * gpu.warp else (2, 2)
-        if sums > 128 * 128 or columns // warps[1] < instruction.columns:
+        # Few warps with large parts read shared memory least, but each sum takes a register.
+        registers = rows * columns * instruction.dtype.arithmetic.bytes // 4
+        is_crowded = instruction.is_plain and registers > 4 * gpu.warp * 64
+        warps = (1, 4) if rows == 16 else (2, 4) if is_crowded else (2, 2)
+        if registers > 128 * 128:
             continue
-        deepest = [TiledMatmul(instruction, Tile(rows, columns, warps), n) for n in (4, 2, 1)]
-        for operation in deepest:
-            is_filled = operation.panels == 1 or operation.depth <= depth
-            if is_filled and operation.shared_bytes <= SHARED_BYTES:
+        for panels in (4, 2, 1):
+            operation = TiledMatmul(instruction, Tile(rows, columns, warps), panels)
+            if (panels == 1 or operation.depth <= depth) and operation.shared_bytes <= SHARED_BYTES:
                 yield operation
                 break
 
 
 def _cycles(gpu: Gpu, operation: TiledMatmul, node: Library, splits: int) -> float:
     *batch, rows, columns = node.shape
-    tile, instruction = operation.tile, operation.instruction
+    tile = operation.tile
     tiles = hint(volume([*batch, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)]))
     waves = -(-tiles * splits // gpu.processors)
     steps = hint(ceil_div(node.operands[0].shape[-1], operation.depth * splits))
+    step = max(waves * _busy_cycles(operation), _LOAD_CYCLES * -(-waves // _RESIDENT_BLOCKS))
+    results = tiles * splits * tile.rows * tile.columns * float32.bytes / gpu.processors
+    writing = results / _MEMORY_BYTES_PER_CYCLE
+    return steps * step + writing + (splits > 1) * (_LAUNCH_CYCLES + writing)
+
+
+def _busy_cycles(operation: TiledMatmul) -> float:
+    """For one step of one block. Half of the fetching is taken to overlap with the rest."""
+    tile, instruction = operation.tile, operation.instruction
+    line = operation.depth * instruction.dtype.bytes
+    fetched = (tile.rows + tile.columns) * line
+    read = (tile.rows * tile.warps[1] + tile.columns * tile.warps[0]) * line
+    # Lanes that read one chunk are served together, but not as fast as a single lane.
+    shared = (fetched + read * (3 if instruction.is_plain else 1)) / _SHARED_BYTES_PER_CYCLE
     products = tile.rows * tile.columns * operation.depth / instruction.rate
-    traffic = (tile.rows + tile.columns) * operation.depth * instruction.dtype.bytes
-    busy = waves * (products + traffic / _BYTES_PER_CYCLE / 2)
-    step = max(busy, _LOAD_CYCLES * -(-waves // _RESIDENT_BLOCKS))
-    results = waves * tile.rows * tile.columns * float32.bytes / _BYTES_PER_CYCLE
-    return steps * step + results + (splits > 1) * (_LAUNCH_CYCLES + results)
+    return max(products, shared) + fetched / _CACHE_BYTES_PER_CYCLE / 2
 
 
 def _split(graph: Graph, operation: TiledMatmul, operands: list[Field], splits: int) -> Field:

@@ -12,11 +12,12 @@ from docc.codegen.host import CALL, Scheduler
 from docc.codegen.loops import Function, Name, intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task
 from docc.gpu import wide
+from docc.gpu.fragments import panel_depth
 from docc.gpu.gemm import TiledMatmul
 from docc.gpu.hardware import Gpu, MatrixInstruction
 from docc.gpu.maps import write_map
 from docc.gpu.reductions import reduce_in_group
-from docc.gpu.tiles import Tile, panel_depth
+from docc.gpu.tiles import Tile
 from docc.gpu.updates import write_update
 from docc.gpu.writer import (
     FAULTS,
@@ -75,14 +76,14 @@ class GpuScheduler(Scheduler):
             function = replace(function, plain=_finished(plain, task, f"{name}_plain"), check=check)
         return _GridKernel(function, writer.scratch_bytes, blocks=writer.blocks)
 
-    def launch(self, body: Body, launches: Sequence[Launch], scratch: Size) -> Expr:
+    def launch(self, body: Body, launches: Sequence[Launch]) -> Expr:
         batch = Body()
         steps: list[list[Expr | Size]] = []
         for launch in launches:
             assert isinstance(launch.kernel, _GridKernel)
             arguments = list(launch.arguments)
             if launch.kernel.scratch != 0:
-                arguments.insert(0, intrinsic("docc_transient", CALL, scratch))
+                arguments.insert(0, intrinsic("docc_transient", CALL, launch.scratch))
             words = [x if isinstance(x, Symbol) else intrinsic("docc_word", x) for x in arguments]
             timer = -1 if launch.timer is None else launch.timer
             steps.append([batch.reference(launch.kernel.function), launch.kernel.blocks, timer])

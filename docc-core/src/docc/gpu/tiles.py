@@ -1,10 +1,4 @@
-"""The three steps of a matrix product in one block: fetch, multiply and drain.
-
-Both operands lie in shared memory as lines along the depth, cut into chunks of 16 bytes. A lane
-reads a whole chunk at once, and feeds it to several instructions. It thereby meets the depth in
-another order than the instruction's layout says, but in the same order for both operands, which is
-all that a sum needs.
-"""
+"""The three steps of a matrix product in one block: fetch, multiply and drain."""
 
 from __future__ import annotations
 
@@ -13,57 +7,18 @@ from dataclasses import dataclass
 
 from docc.codegen.loops import Pointer
 from docc.gpu import wide
-from docc.gpu.hardware import SHARED_BYTES, VECTOR_BYTES, Layout, MatrixInstruction
+from docc.gpu.fragments import CHUNKS, Fragments, LoadedFragments, Panels, sharers, steps_in_round
+from docc.gpu.hardware import SHARED_BYTES, MatrixInstruction
 from docc.gpu.writer import Group, Writer
 from docc.sdfg.dtypes import DType, uint32
 from docc.sdfg.nodes import Field
 from docc.sdfg.reindex import recombined, stride
 from docc.sdfg.scalar import Expr, Op, cast, const, guarded, memlets, op
-from docc.sdfg.symbolic import Axis, Division, Extreme, Size, hint, smaller, span
+from docc.sdfg.symbolic import Axis, Division, Extreme, Size, smaller, span
 from docc.sdfg.terms import Term, Visit, free, rewrite, substitute
 
-CHUNKS = 4
-"""In a panel's line: as many as the lanes of a matrix instruction that share a row."""
 _LONGEST_UNROLLED = 256
 """In instructions. More would not stay in the instruction cache."""
-
-
-def panel_depth(instruction: MatrixInstruction) -> int:
-    return CHUNKS * VECTOR_BYTES // instruction.dtype.bytes
-
-
-@dataclass(frozen=True)
-class Panels:
-    """An operand in shared memory: [panel, line, chunk, element]."""
-
-    instruction: MatrixInstruction
-    lines: int
-    count: int
-
-    @property
-    def chunk(self) -> int:
-        return VECTOR_BYTES // self.instruction.dtype.bytes
-
-    @property
-    def pitch(self) -> int:
-        """In chunks. Eight lanes are served together, and should meet in no bank.
-
-        They do not if they read two whole lines. If they read eight, an odd pitch keeps them apart.
-        """
-        lines = {self.instruction.b(lane)[0][0] for lane in range(8)}
-        return CHUNKS + (len(lines) > 2)
-
-    @property
-    def bytes(self) -> int:
-        return self.count * self._panel * VECTOR_BYTES
-
-    @property
-    def _panel(self) -> int:
-        # The gap does the same for lanes that write one line of two panels.
-        return self.lines * self.pitch + CHUNKS
-
-    def offset(self, line: Size, chunk: Size) -> Size:
-        return (chunk // CHUNKS * self._panel + line * self.pitch + chunk % CHUNKS) * self.chunk
 
 
 class Arena:
@@ -190,29 +145,24 @@ class Sums:
 
     def multiply(self, a: Pointer, a_panels: Panels, b: Pointer, b_panels: Panels) -> None:
         """Add the product of two operands in shared memory."""
-        body, instruction = self.writer.body, self.instruction
-        slots = sorted({hint(k) for _, k in instruction.a(0)})
-        sharers = instruction.depth // len(slots)
-        # Each lane of those that share a line reads a chunk of its own.
-        firsts = sorted({hint(instruction.a(lane)[0][1]) for lane in range(self.writer.gpu.warp)})
-        own = instruction.a(self._lane)[0][1] // firsts[1] if sharers > 1 else 0
-        steps = VECTOR_BYTES // instruction.register.bytes // len(slots)
-        rounds = a_panels.count * CHUNKS // sharers
+        body, instruction, lane = self.writer.body, self.instruction, self._lane
+        kind = LoadedFragments if instruction.loads_fragments else Fragments
+        rounds, steps = a_panels.count * CHUNKS // sharers(instruction), steps_in_round(instruction)
         is_long = rounds * steps * self._down * self._across > _LONGEST_UNROLLED
 
         with body.loop(rounds, "rolled" if is_long else "unrolled", "round") as turn:
-            chunk = turn * sharers + own
-            rows = _Fragments(self.writer, instruction.a, self._lane, self._down, instruction)
-            with body.loop(self._down, "unrolled", "down") as i:
-                rows.read(i, a, a_panels, self._corner[0] + i * instruction.rows, chunk)
+            chunk = turn * sharers(instruction)
+            columns = kind(body, b_panels, instruction.b, lane, self._across)
             with body.loop(self._across, "unrolled", "across") as j:
-                columns = _Fragments(self.writer, instruction.b, self._lane, 1, instruction)
-                columns.read(0, b, b_panels, self._corner[1] + j * instruction.columns, chunk)
+                columns.read(j, b, self._corner[1] + j * instruction.columns, chunk)
+            with body.loop(self._down, "unrolled", "down") as i:
+                rows = kind(body, a_panels, instruction.a, lane, 1)
+                rows.read(0, a, self._corner[0] + i * instruction.rows, chunk)
                 with (
                     body.loop(steps, "unrolled", "part") as step,
-                    body.loop(self._down, "unrolled", "down") as i,
+                    body.loop(self._across, "unrolled", "across") as j,
                 ):
-                    operands = [*rows.registers(i, step), *columns.registers(0, step)]
+                    operands = [*rows.registers(0, step), *columns.registers(j, step)]
                     self._issue(self._of(i, j), operands)
 
     def update(self, change: Callable[[Size, Size, Expr], Expr | None]) -> None:
@@ -276,30 +226,3 @@ class Sums:
             self.writer.body.store(sums.at(0), op("fma", *operands, sums.at(0)))
         else:
             self.writer.body.call(f"docc_{self.instruction.name}", sums, *operands)
-
-
-class _Fragments:
-    """A lane's registers of one operand, for `count` instructions side by side and a chunk deep."""
-
-    def __init__(
-        self, writer: Writer, layout: Layout, lane: Size, count: int, instruction: MatrixInstruction
-    ) -> None:
-        self._body, self._width = writer.body, VECTOR_BYTES // instruction.register.bytes
-        self._lines = list(dict.fromkeys(line for line, _ in layout(lane)))
-        depths = [hint(k) for _, k in layout(0)]
-        self._slots = len(set(depths))
-        self._places = [
-            self._lines.index(line) * self._width + sorted(set(depths)).index(k)
-            for (line, _), k in zip(layout(lane), depths, strict=True)
-        ]
-        self._size = len(self._lines) * self._width
-        self._registers = writer.body.array(instruction.register, count * self._size, "fragments")
-
-    def read(self, n: Size, source: Pointer, panels: Panels, first: Size, chunk: Size) -> None:
-        for m, line in enumerate(self._lines):
-            target = self._registers.at(n * self._size + m * self._width, self._width)
-            self._body.store(target, source.at(panels.offset(first + line, chunk), panels.chunk))
-
-    def registers(self, n: Size, step: Size) -> list[Expr]:
-        start = n * self._size + step * self._slots
-        return [self._registers.at(start + place) for place in self._places]

@@ -7,7 +7,8 @@
 #endif
 
 #define DOCC_INLINE static __device__ __forceinline__
-#define DOCC_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+/* Without the second bound, ptxas spills a few registers to fit one more block on a processor. */
+#define DOCC_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define DOCC_SHARED __shared__
 
 #define docc_thread() threadIdx.x
@@ -25,7 +26,14 @@ template <class T> DOCC_INLINE void docc_atomic_add(T *place, T term) { atomicAd
 DOCC_INLINE void docc_atomic_add(int64_t *place, int64_t term) { atomicAdd((uint64_t *)place, (uint64_t)term); }
 #define docc_compare_and_swap atomicCAS
 
-DOCC_INLINE float docc_round_to_tf32_float32(float x) { return __uint_as_float(ptx_cvt_rna_tf32_f32(x)); }
+DOCC_INLINE float docc_round_to_tf32_float32(float x) { return __uint_as_float(ptx_cvt_tf32_f32(x)); }
+
+DOCC_INLINE void docc_load_fragments(uint32_t *registers, const void *chunk) { ptx_ldmatrix_x4(registers, chunk); }
+DOCC_INLINE void docc_load_fragments(float *registers, const void *chunk) {
+  uint32_t words[4];
+  ptx_ldmatrix_x4(words, chunk);
+  for (int n = 0; n < 4; n++) registers[n] = __uint_as_float(words[n]);
+}
 
 #define DOCC_MATRIX_INSTRUCTION(name, T, bits, instruction)                          \
   DOCC_INLINE void docc_##name(float *sums, T a0, T a1, T a2, T a3, T b0, T b1) {    \

@@ -74,6 +74,27 @@ static bool runs_here(const Elf64_Ehdr *header) {
   return header->e_machine == EM_CUDA && built / 10 == capability() / 10 && built <= capability();
 }
 
+/* ldmatrix: threads 8 i to 8 i + 7 give the rows of matrix i, and four threads share each row. */
+
+typedef struct {
+  const uint32_t *row;
+  docc_emulated_words registers;
+} matrix_load;
+
+static void load_matrices(void *const lanes[32]) {
+  for (int matrix = 0; matrix < 4; matrix++)
+    for (int row = 0; row < 8; row++)
+      for (int pair = 0; pair < 4; pair++)
+        ((matrix_load *)lanes[4 * row + pair])->registers[matrix] = ((matrix_load *)lanes[8 * matrix + row])->row[pair];
+}
+
+DOCC_EMULATED docc_emulated_words docc_emulated_ldmatrix_x4(const void *row) {
+  matrix_load own = {row};
+  touch(row, 16, 16, false);
+  meet_warp(load_matrices, &own);
+  return own.registers;
+}
+
 /* mma.sync, element by element as the PTX ISA gives it. The kernels' own account is hardware.py. */
 
 static void accumulate(void *const lanes[32], float a[16][16], float b[16][8], int depth) {

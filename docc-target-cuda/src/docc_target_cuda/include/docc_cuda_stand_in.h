@@ -37,8 +37,14 @@ template <class T> static inline T atomicCAS(T *place, T expected, T wanted) {
 }
 
 /* To nearest, with ties away from zero. */
-static inline uint32_t ptx_cvt_rna_tf32_f32(float x) {
+static inline uint32_t ptx_cvt_tf32_f32(float x) {
   return x != x ? 0x7fffe000 : (__float_as_uint(x) + 0x1000) & ~0x1fffu;
+}
+
+DOCC_EMULATED docc_emulated_words docc_emulated_ldmatrix_x4(const void *row);
+static __forceinline__ void ptx_ldmatrix_x4(uint32_t *r, const void *row) {
+  docc_emulated_words words = docc_emulated_ldmatrix_x4(row);
+  r[0] = words[0], r[1] = words[1], r[2] = words[2], r[3] = words[3];
 }
 
 #define DOCC_MMA(name)                                                                             \

@@ -84,10 +84,22 @@ typedef unsigned long long uint64_t;
 
 /* Inline PTX is the one thing that another compiler cannot be taught with macros. */
 
-static __device__ __forceinline__ uint32_t ptx_cvt_rna_tf32_f32(float x) {
+/* To nearest. The form that breaks ties to even is one machine instruction instead of four. */
+static __device__ __forceinline__ uint32_t ptx_cvt_tf32_f32(float x) {
   uint32_t rounded;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+#endif
   return rounded;
+}
+
+static __device__ __forceinline__ void ptx_ldmatrix_x4(uint32_t *r, const void *row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"((uint32_t)__cvta_generic_to_shared(row))
+               : "memory");
 }
 
 #define DOCC_MMA(name, instruction)                                                          \

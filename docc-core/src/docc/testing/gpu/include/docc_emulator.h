@@ -8,7 +8,7 @@
 #define __device__
 #define __global__
 #define __shared__ static __attribute__((aligned(256)))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define DOCC_EMULATED extern "C"
 #else
 #define DOCC_EMULATED __attribute__((visibility("default")))
