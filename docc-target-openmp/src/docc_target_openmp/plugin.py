@@ -11,6 +11,8 @@ from docc_target_openmp.target import OpenMP, Sequential
 if TYPE_CHECKING:
     from docc.passes.implement import Plan, Site
 
+docc_api = 1
+
 
 @hookimpl
 def docc_targets() -> list[type[Target]]:

@@ -1,4 +1,7 @@
-"""The hooks that a plugin may implement. The built-in targets use nothing else."""
+"""The hooks that a plugin may implement. The built-in targets use nothing else.
+
+A plugin is a module that also says which version of all this it is for: `docc_api = 1`.
+"""
 
 from __future__ import annotations
 
