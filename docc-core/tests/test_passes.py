@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 
 from docc.errors import GraphError
-from docc.ops import Tensor, activations, convolution, elementary, normalization, products, views
+from docc.ops import (
+    Tensor,
+    activations,
+    assembly,
+    convolution,
+    elementary,
+    normalization,
+    products,
+    views,
+)
+from docc.passes.concatenation import fuse_concatenations
 from docc.passes.epilogues import fuse_epilogues
 from docc.passes.fast_math import fold_scales
 from docc.passes.inline import fuse_pointwise, fuse_reductions
@@ -89,6 +99,19 @@ def test_an_epilogue_follows_a_reshape():
             [i0 < 16, i1 < 3] x0[(i0 // 8), (i0 % 8), i1]
             [i0 < 3, i1 < 5] x1[i0, i1]
           o4[(i0 // 8), (i0 % 8), i1] = max(result, 0.0)
+        """,
+    )
+
+
+def test_a_map_is_applied_to_each_part_of_a_concatenation():
+    sdfg = traced(lambda a, b, s: assembly.cat([a, b]) * s, [4], [2], [6])
+    assert_listing(
+        after([fuse_pointwise, fuse_concatenations], sdfg),
+        """
+        map [i0 < 4]
+          o5[i0] = (x0[i0] * x2[i0])
+        map [i0 < 2]
+          o5[i0 + 4] = (x1[i0] * x2[i0 + 4])
         """,
     )
 

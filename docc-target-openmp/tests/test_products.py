@@ -1,5 +1,6 @@
 """The tiled matrix product and the convolutions, against the interpreter."""
 
+import re
 from random import Random
 
 import numpy as np
@@ -162,3 +163,12 @@ def test_bfloat16_is_multiplied_in_pairs_where_the_cpu_can(program, depth):
     expected = program.target.cpu.multiplies_pairs and depth % 2 == 0
     assert program.check().count("paired") == 2 * expected
     assert "paired" not in repr(program.optimised(fast_math=False))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_narrow_groups_are_joined(program, seed):
+    random = Random(seed)
+    for groups, channels, columns in [(8, 4, 4), (6, 3, 2), (4, 8, 1)]:
+        steps = random_steps(random)
+        add_conv(program, random, groups * channels, groups * columns, groups, [3, 2], **steps)
+    assert not re.search("columns=[124],", program.check())

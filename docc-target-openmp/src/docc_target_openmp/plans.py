@@ -11,7 +11,7 @@ from docc.sdfg.dtypes import bfloat16, float32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Library, axes_of, positions
 from docc.sdfg.operations import Argsort, Attention, Conv, Matmul, Scan
-from docc.sdfg.scalar import Expr, all_of, guarded, widen, within
+from docc.sdfg.scalar import Expr, all_of, equal, guarded, widen, within
 from docc.sdfg.symbolic import Size, ceil_div, hint, span, volume
 from docc_target_openmp import winograd
 from docc_target_openmp.attention import DecodeAttention, TiledAttention
@@ -43,6 +43,7 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
         case Conv() as conv if is_float and conv.groups > 1 and node.operands[1].shape[1] == 1:
             yield from _depthwise(site, conv, cpu)
         case Conv() as conv if is_float and span(node.operands[1].shape[1])[0] >= 1:
+            yield from _wider_groups(site, conv, cpu)
             yield from _direct(site, conv, cpu)
             yield from _winograd(site, conv, cpu)
         case Attention() as attention:
@@ -127,6 +128,29 @@ def _direct(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
         cycles = tile.cycles(conv.groups * n * volume(pixels), columns, volume(window) * channels)
         cost = _overlapped(cycles, hint(volume(weight.shape)) * tile.dtype.bytes)
         yield Plan(f"direct {tile}", cost, partial(apply, tile))
+
+
+def _wider_groups(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
+    """Groups that fill part of a vector are joined, with weights of zero between them."""
+    node, (image, weight) = site.node, site.node.operands
+    # Zero times an infinite input is NaN, which then spreads to the other groups.
+    if not (site.fast_math and site.is_constant(weight)):
+        return
+    filters, channels, *window = weight.shape
+    columns = hint(filters) // conv.groups
+    fitting = range(1, cpu.lanes(weight.dtype) // columns + 1)
+    joined = max((count for count in fitting if conv.groups % count == 0), default=1)
+
+    def tap(o: Size, c: Size, *at: Size) -> Expr:
+        return guarded(weight.at(o, c % channels, *at), equal(o // columns % joined, c // channels))
+
+    def apply(graph: Graph) -> None:
+        wider = graph.store(Field.of((filters, channels * joined, *window), tap)).field
+        operation = replace(conv, groups=conv.groups // joined)
+        graph.add(replace(node, operation=operation, operands=(image, wider)))
+
+    if joined > 1:
+        yield Plan("wider groups", 0, apply)
 
 
 def _depthwise(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:

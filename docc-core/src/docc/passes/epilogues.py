@@ -47,18 +47,16 @@ def _absorb_reader(usage: Usage, position: int, constant: set[str]) -> int | Non
         return None
     if name in constant and reader.target.container not in constant:
         return None
-    fused = _fused(producer, reader, usage.sdfg.containers[name].shape)
-    if (
-        fused is None
-        or sum(isinstance(t, Op | Memlet) for t in walk(fused.value)) > LARGEST_TASKLET
-    ):
+    fused = absorbed(producer, reader, usage.sdfg.containers[name].shape)
+    if fused is None:
         return None
     usage.remove(position)
     usage.put(at, fused)
     return at
 
 
-def _fused(producer: Map | Library, reader: Map, shape: Shape) -> Map | Library | None:
+def absorbed(producer: Map | Library, reader: Map, shape: Shape) -> Map | Library | None:
+    """The producer, doing also the reader's work on its elements of a container of `shape`."""
     name = producer.target.container
     for candidate in (reader, without_divisions(reader)):
         access, *others = [m for m in candidate.memlets if m.container == name]
@@ -72,5 +70,6 @@ def _fused(producer: Map | Library, reader: Map, shape: Shape) -> Map | Library 
             moved = emptied.over(producer.axes, indices).rewritten(recombined)
             value = replace_terms(moved.value, {hole: producer.value})
             origin = joined_origin(producer, reader)
-            return replace(producer, target=moved.target, value=value, origin=origin)
+            if sum(isinstance(term, Op | Memlet) for term in walk(value)) <= LARGEST_TASKLET:
+                return replace(producer, target=moved.target, value=value, origin=origin)
     return None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from docc.passes.attention import recognise_attention
+from docc.passes.concatenation import fuse_concatenations
 from docc.passes.epilogues import fuse_epilogues
 from docc.passes.fast_math import fold_scales, skip_rounding
 from docc.passes.inline import fuse_pointwise, fuse_reductions
@@ -25,6 +26,7 @@ def standard_pipeline(implement_library_nodes: Pass, fast_math: bool) -> list[Pa
         remove_dead_nodes,
         share_equal_nodes,
         fuse_pointwise,
+        fuse_concatenations,
         fuse_epilogues,
         recognise_attention,
         remove_dead_nodes,
