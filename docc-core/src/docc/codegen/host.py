@@ -10,19 +10,23 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from docc.codegen import loops
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Handle, intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task, task_of, with_symbols
 from docc.passes.memory import plan_memory
-from docc.sdfg.dtypes import boolean, int32, int64
+from docc.sdfg.dtypes import boolean, float64, int32, int64
 from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, positions
 from docc.sdfg.printer import print_node
-from docc.sdfg.scalar import Expr, index, op
-from docc.sdfg.symbolic import Size, Symbol
+from docc.sdfg.scalar import Expr, cast, const, index, op
+from docc.sdfg.symbolic import Extreme, Poly, Quotient, Size, Symbol, terms
 
 CALL = Handle("call", "const docc_call *")
+
+_TOO_LARGE = 1 << 50
+"""A workspace's size, where the true one might overflow. Allocating it fails."""
 
 
 class Scheduler(ABC):
@@ -77,6 +81,19 @@ def host_body(symbols: Sequence[Symbol]) -> Body:
     return body
 
 
+def _unwrapped(size: Size) -> Expr:
+    """About the value of `size`, as a float, which does not wrap around."""
+    if isinstance(size, Poly):
+        products = (
+            reduce(lambda a, b: a * _unwrapped(b), atoms, const(c, float64))
+            for atoms, c in terms(size).items()
+        )
+        return reduce(lambda a, b: a + b, products)
+    if isinstance(size, Quotient | Extreme):
+        return op(size.kind if isinstance(size, Extreme) else "div", *map(_unwrapped, size.parts))
+    return cast(index(size), float64)
+
+
 def generate_module(run: SDFG, packers: Sequence[SDFG], scheduler: Scheduler) -> Module:
     """The arguments of `run` fill the call's buffers: `packers` compute those that come last."""
     packed = [packer.outputs[0].name for packer in packers]
@@ -117,6 +134,9 @@ class _Entry:
         threads = sizing.let(intrinsic("docc_threads", CALL, dtype=int64), "threads")
         most = sizing.variable(index(0), "bytes")
         for top, scratch in self.needs:
+            if not isinstance(top + scratch, int):
+                with sizing.when(_unwrapped(top + scratch) > _TOO_LARGE):
+                    sizing.add(loops.Return(_TOO_LARGE))
             sizing.assign(most, op("max", most, index(top) + threads * index(scratch)))
         sizing.add(loops.Return(most))
         return (

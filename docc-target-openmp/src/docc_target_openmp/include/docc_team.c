@@ -1,7 +1,12 @@
 /* Calls libgomp directly. `#pragma omp` would make Clang load LLVM's own runtime, whose threads
    then fight with PyTorch's for the cores. */
+#include <pthread.h>
 #include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "docc_team.h"
 
@@ -68,13 +73,35 @@ static void take_part(struct docc_shared *shared, int64_t thread, int64_t thread
 #if DOCC_THREADED
 /* The team may be smaller than was asked for, as it is inside another parallel region. */
 static void join(void *shared) { take_part(shared, omp_get_thread_num(), omp_get_num_threads()); }
+
+static void start_team(void *shared) {
+  GOMP_parallel(join, shared, ((struct docc_shared *)shared)->call->threads, 0);
+}
+
+/* The first thread of a forked child inherits libgomp's list of idle threads but not the threads,
+   and would wait for them for ever. A region nested in another starts threads of its own. */
+static bool is_forked;
+static void note_fork(void) { is_forked = true; }
+
+/* The fork may have come before this library was loaded: Linux then shows PF_FORKNOEXEC. */
+__attribute__((constructor)) static void watch_forks(void) {
+  pthread_atfork(NULL, NULL, note_fork);
+  char line[256] = "", *name_end;
+  unsigned flags = 0;
+  FILE *file = fopen("/proc/self/stat", "re");
+  if (file && fread(line, 1, sizeof line - 1, file) && (name_end = strrchr(line, ')')))
+    sscanf(name_end, ") %*c %*d %*d %*d %*d %*d %u", &flags);
+  if (file) fclose(file);
+  is_forked = flags & 0x40;
+}
 #endif
 
 int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel) {
   struct docc_shared shared = {call, region};
 #if DOCC_THREADED
   if (parallel && call->threads > 1) {
-    GOMP_parallel(join, &shared, call->threads, 0);
+    if (is_forked && syscall(SYS_gettid) == getpid()) GOMP_parallel(start_team, &shared, 1, 0);
+    else start_team(&shared);
     return shared.fault;
   }
 #endif
