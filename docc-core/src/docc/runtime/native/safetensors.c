@@ -135,7 +135,7 @@ static docc_status read_header(const char *file, char *header, int64_t header_by
                                int64_t data_bytes, entry_visitor *visit, void *context,
                                docc_error *error) {
   reader in = {header, NULL};
-  int64_t end = 0, total = 0;
+  int64_t end = 0;
   require(&in, "{");
   for (int64_t count = 0; has_item(&in, count, '}'); count++) {
     file_entry entry = {.name = read_key(&in)};
@@ -150,15 +150,12 @@ static docc_status read_header(const char *file, char *header, int64_t header_by
     if (bytes != bytes_of(&entry.tensor))
       return fail(error, DOCC_ERROR_FILE, "%s: \"%s\" is %s, but has %" PRId64 " bytes", file,
                   entry.name, describe(&entry.tensor).text, bytes);
-    total += bytes;
     if (entry.offsets[1] > end) end = entry.offsets[1];
   }
   if (in.at + strspn(in.at, " \t\r\n") != header + header_bytes) reject(&in, "the end");
   if (in.expected)
     return fail(error, DOCC_ERROR_FILE, "%s has a damaged header: expected %s at byte %td", file,
                 in.expected, in.at - header + 8);
-  if (end != total)
-    return fail(error, DOCC_ERROR_FILE, "%s has tensors that overlap or leave gaps", file);
   if (end != data_bytes)
     return fail(error, DOCC_ERROR_FILE, "%s is %s: expected %" PRId64 " bytes, found %" PRId64, file,
                 end > data_bytes ? "truncated" : "too long", 8 + header_bytes + end,

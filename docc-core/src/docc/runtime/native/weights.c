@@ -44,7 +44,7 @@ typedef struct {
   struct offer {
     bool given;
     const char *data; /* Null for one that lies `offset` bytes after `start`. */
-    int64_t offset;
+    int64_t offset, bytes;
   } *offers; /* One for each name of the model. */
 } source;
 
@@ -62,13 +62,21 @@ static docc_status offer(source *from, const char *name, const docc_tensor *tens
                 name, spec->text, got ? got : describe(tensor).text);
   if (from->offers[n].given)
     return fail(error, from->mismatch, "%s: weight \"%s\" is given twice", from->label, name);
-  from->offers[n] = (struct offer){true, tensor->data, offset};
+  from->offers[n] = (struct offer){true, tensor->data, offset, bytes_of(tensor)};
   return DOCC_OK;
 }
 
-static docc_status offer_entry(void *from, const file_entry *entry, docc_error *error) {
+static docc_status offer_entry(void *context, const file_entry *entry, docc_error *error) {
+  source *from = context;
+  int64_t start = entry->offsets[0], end = entry->offsets[1];
+  for (int64_t n = 0; n < model.name_count; n++) {
+    const struct offer *other = &from->offers[n];
+    if (start < other->offset + other->bytes && other->offset < end)
+      return fail(error, DOCC_ERROR_FILE, "%s: \"%.400s\" and \"%s\" overlap", from->label,
+                  entry->name, model.names[n].text);
+  }
   const char *got = entry->tensor.dtype < 0 ? entry->dtype : NULL;
-  return offer(from, entry->name, &entry->tensor, got, entry->offsets[0], error);
+  return offer(from, entry->name, &entry->tensor, got, start, error);
 }
 
 static docc_status offer_tensors(source *from, const char *const *names, const docc_tensor *values,
@@ -184,7 +192,9 @@ static docc_status lay_out(weights *fresh, const place *where, block **passing, 
 
 static docc_status prepare(weights *fresh, const place *where, int64_t threads, docc_error *error) {
   block *passing = NULL, *workspace = NULL;
-  docc_call call = {.buffers = fresh->buffers, .threads = threads};
+  int64_t no_sizes[model.symbol_count + 1];
+  memset(no_sizes, 0, sizeof no_sizes);
+  docc_call call = {.buffers = fresh->buffers, .sizes = no_sizes, .threads = threads};
   int32_t previous;
   TRY(enter(where, &previous, error));
   docc_status status = lay_out(fresh, where, &passing, error);

@@ -1,0 +1,91 @@
+"""One small model, exported for the CPU and for a pretend device with memory of its own.
+
+With every weight equal to k and every element of x equal to 1, each element of y is 9 k + 0.5.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from docc.compiler.toolchain import Unit
+from docc.exporter import Dimension, Interface, Param, compile_bundle, write_folder
+from docc.ops import Tensor, indexing, products
+from docc.plugins import find_target
+from docc.sdfg import Graph, Role
+from docc.sdfg.dtypes import float32, int64
+from docc.sdfg.symbolic import symbol
+from docc_target_openmp.target import Sequential
+
+
+class Toy(Sequential):
+    name = device = "toy"
+
+    def build(self, module, library, linked):
+        device = Unit(Path(__file__).with_name("toy_device.c").read_text(), ("-O0",))
+        return super().build(module, library, [*linked, device])
+
+
+class Affine:
+    alias = 'b"\\é😀 */ %n\n'
+
+    def interface(self):
+        rows = symbol("s0", hint=3)
+        graph = Graph("affine", [rows])
+        x, pick = (
+            graph.declare(float32, (rows, 8), Role.INPUT),
+            graph.declare(int64, (1,), Role.INPUT),
+        )
+        w, bias, half = (graph.declare(float32, n, Role.PARAMETER) for n in [(8, 8), (8,), ()])
+        tensors = [Tensor(graph, c.field) for c in (x, pick, w, bias, half)]
+        y = products.linear(tensors[0], tensors[2]) + tensors[3] + tensors[4]
+        outputs = [("y", y), ("row", indexing.index_select(y, 0, tensors[1]))]
+        outputs = [(name, graph.store(value.field, Role.OUTPUT)) for name, value in outputs]
+        params = [Param(w, ("w",)), Param(bias, ("bias", self.alias)), Param(half, ("half",), True)]
+        dimension = Dimension("rows", 0, 0)
+        inputs = [("x", x), ("pick", pick)]
+        return Interface(graph.finish(), inputs, outputs, params, [dimension], {rows: dimension})
+
+    def export(self, folder, *targets):
+        chosen = [Toy(None) if name == "toy" else find_target(name) for name in targets]
+        bundle, _ = compile_bundle(self.interface(), chosen)
+        write_folder(folder, bundle, {**self.weights(1), "half": np.float32(0.5)})
+        return folder
+
+    @staticmethod
+    def weights(k):
+        return {"w": np.full((8, 8), k, np.float32), "bias": np.full(8, k, np.float32)}
+
+    @staticmethod
+    def inputs(rows=2):
+        return np.ones((rows, 8), np.float32), np.array([0])
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOCC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def affine():
+    return Affine()
+
+
+@pytest.fixture(scope="package")
+def folder(affine, tmp_path_factory):
+    """Tests that damage it take `copy`."""
+    odd = tmp_path_factory.mktemp("affine") / 'it\'s "a" modèl; $(x) %s'
+    return affine.export(odd, "openmp", "toy")
+
+
+@pytest.fixture
+def copy(folder, tmp_path):
+    return Path(shutil.copytree(folder, tmp_path / "copy"))
+
+
+@pytest.fixture
+def toy():
+    return Toy

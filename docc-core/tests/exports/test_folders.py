@@ -1,0 +1,205 @@
+"""What is written, and what becomes of damaged files in Python and in C."""
+
+import json
+import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from docc.builder import Builder
+from docc.errors import FormatError, TargetError
+from docc.runtime import GraphExecutor
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+@pytest.fixture(scope="module")
+def run_in_c(folder, tmp_path_factory):
+    program = tmp_path_factory.mktemp("c") / "run"
+    flags = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{folder}/include"]
+    subprocess.run(["cc", *flags, EXAMPLES / "c/main.c", "-o", program, "-ldl"], check=True)
+    return lambda *arguments: subprocess.run([program, *arguments], capture_output=True, text=True)
+
+
+def test_the_layout(folder):
+    files = {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+    libraries, headers = {"openmp.so", "toy.so"}, {"include/docc.h", "include/docc.hpp"}
+    assert files == {"manifest.json", "weights.safetensors", *libraries, *headers}
+    assert len({(folder / file).stat().st_mode for file in files}) == 1
+    assert [path.name for path in folder.parent.iterdir()] == [folder.name]
+    listing = subprocess.check_output(["readelf", "-d", folder / "openmp.so"], text=True)
+    needed = set(re.findall(r"NEEDED.*\[(\w+)", listing))
+    assert "libgomp" in needed and needed <= {"libc", "libm", "libgomp"}
+
+
+@pytest.mark.parametrize("device", ["cpu", "toy"])
+def test_the_c_example(run_in_c, folder, device):
+    assert "y: first element 1.5\n" in run_in_c(folder, device).stdout
+
+
+def test_the_cmake_example(folder, copy, tmp_path):
+    build = tmp_path / "build"
+    subprocess.run(["cmake", "-S", EXAMPLES / "cmake", "-B", build, f"-DMODEL={copy}"], check=True)
+    subprocess.run(["cmake", "--build", build], check=True)
+    for device in ("cpu", "toy:1"):
+        said = subprocess.check_output([build / "run_model", folder, device], text=True)
+        assert "y: first element 1.5\n" in said
+
+
+def cut(name, length):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:length])
+
+
+def swap(name, old, new):
+    def change(folder):
+        content = (folder / name).read_bytes()
+        assert old in content
+        (folder / name).write_bytes(content.replace(old, new))
+
+    return change
+
+
+def another_library(folder):
+    b = Builder()
+    b.output(-b.input("x", (1,)))
+    b.build("openmp").save(folder / "other")
+    (folder / "other/openmp.so").replace(folder / "openmp.so")
+
+
+def weights_of(**arrays):
+    return lambda folder: safetensors.numpy.save_file(arrays, folder / WEIGHTS)
+
+
+def fifo(name):
+    return lambda folder: (folder / name).unlink() or os.mkfifo(folder / name)
+
+
+WEIGHTS, MANIFEST = "weights.safetensors", "manifest.json"
+DAMAGE = [
+    (lambda folder: (folder / MANIFEST).unlink(), "manifest.json: No such file"),
+    (cut(MANIFEST, -4), "truncated or is not JSON"),
+    (cut(MANIFEST, 0), "truncated or is not JSON"),
+    (fifo(MANIFEST), "not a regular file"),
+    (lambda folder: os.truncate(folder / MANIFEST, 1 << 30), "the limit is 16777216"),
+    (lambda folder: (folder / MANIFEST).write_text("[" * 100_000), "truncated or is not JSON"),
+    (swap(MANIFEST, b'_version": 1', b'_version": 2'), "version 2, but this .* reads version 1"),
+    (swap(MANIFEST, b'"model_id": "', b'"model_id": "f'), "model [0-9a-f]{32}, but expected f"),
+    (swap(MANIFEST, b'"file"', b'"name"'), "incomplete"),
+    (swap(MANIFEST, b"openmp.so", b"../copy/openmp.so"), "incomplete|is not in"),
+    (lambda folder: (folder / "openmp.so").unlink(), "openmp.so: No such file"),
+    (cut("openmp.so", 9000), r"truncated: expected \d+ bytes, found 9000"),
+    (cut("openmp.so", 10), "truncated or no library"),
+    (another_library, "openmp.so belongs to model"),
+    (lambda folder: (folder / WEIGHTS).unlink(), "weights.safetensors: No such file"),
+    (fifo(WEIGHTS), "not a regular file"),
+    (cut(WEIGHTS, -1), r"truncated: expected \d+ bytes, found \d+"),
+    (cut(WEIGHTS, 30), r"truncated: expected at least \d+ bytes, found 30"),
+    (cut(WEIGHTS, 0), "truncated: expected at least 8 bytes, found 0"),
+    (lambda folder: (folder / WEIGHTS).write_text("version https://git-lfs"), "past the limit"),
+    (swap(WEIGHTS, b'"shape"', b'"shapy"'), "damaged header: expected dtype, shape or data_offs"),
+    (swap(WEIGHTS, b"F32", b"C64"), r"expected float32\[.*\], but got C64"),
+    (swap(WEIGHTS, b"[0,32]", b"[4,36]"), "overlap"),
+    (weights_of(w=np.ones((8, 9), "f4")), r'"w": expected float32\[8, 8\], but got float32\[8, 9'),
+    (weights_of(w=np.ones((8, 8), "f2")), r"but got float16\[8, 8\]"),
+    (weights_of(v=np.ones(1)), 'no weight "v"'),
+    (weights_of(), 'expected the weight "w"'),
+]
+
+
+@pytest.mark.parametrize(("damage", "message"), DAMAGE, ids=range(len(DAMAGE)))
+def test_damage_is_named(copy, run_in_c, affine, damage, message):
+    earlier = GraphExecutor(copy)
+    damage(copy)
+    with pytest.raises(FormatError, match=message):
+        GraphExecutor(copy)
+    done = run_in_c(copy)
+    assert done.returncode == 1 and re.search(message, done.stderr)
+    assert earlier(*affine.inputs())[0][0, 0] == 9.5
+
+
+def test_a_manifest_that_tools_have_reformatted(copy, run_in_c):
+    text = json.dumps(json.loads((copy / MANIFEST).read_bytes()), sort_keys=True, indent="\t")
+    (copy / MANIFEST).write_text(text, "utf-8-sig", newline="\r\n")
+    assert GraphExecutor(copy, "toy").input_count == 2
+    assert run_in_c(copy, "toy").returncode == 0
+
+
+def test_a_damaged_library_spoils_only_its_own_device(copy, run_in_c):
+    (copy / "toy.so").unlink()
+    assert GraphExecutor(copy).device == "cpu"
+    assert run_in_c(copy / "openmp.so").returncode == 0
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or "xop" in Path("/proc/cpuinfo").read_text().split(),
+    reason="needs an x86 processor without the extensions of AMD's Bulldozer",
+)
+def test_a_cpu_that_lacks_instructions_gets_a_message_or_the_next_library(
+    affine, run_in_c, tmp_path
+):
+    folder = affine.export(tmp_path / "model", "openmp:bdver2", "openmp:x86-64-v2")
+    assert GraphExecutor(folder)(*affine.inputs())[0][0, 0] == 9.5
+    assert run_in_c(folder).returncode == 0
+    message = "needs (SSE4A|XOP), which this machine lacks"
+    with pytest.raises(TargetError, match=message):
+        GraphExecutor(folder / "openmp.so")
+    assert re.search(message, run_in_c(folder / "openmp.so").stderr)
+
+
+def test_a_new_export_replaces_the_old_and_keeps_what_others_put_there(copy, affine):
+    (copy / "notes.txt").write_text("mine")
+    old = GraphExecutor(copy)
+    b = Builder()
+    b.output(-b.input("x", (1,)))
+    b.build("openmp").save(copy)
+    assert (copy / "notes.txt").read_text() == "mine" and not (copy / "toy.so").exists()
+    assert GraphExecutor(copy)(np.ones(1, "f4")) == [-1]
+    assert old.to("toy")(*affine.inputs())[0][0, 0] == 9.5
+
+
+def test_what_is_no_export_is_never_replaced(affine, tmp_path):
+    (tmp_path / MANIFEST).write_text('{"name": "a web app"}')
+    for path in (tmp_path, tmp_path / MANIFEST):
+        with pytest.raises(FormatError, match="neither empty nor an exported model"):
+            affine.export(path, "openmp")
+    with pytest.raises(FormatError, match="cannot write"):
+        affine.export(tmp_path / MANIFEST / "model", "openmp")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ['{"name": "a web app"}']
+
+
+REWRITE = """
+import os, resource, shutil, signal, sys
+from pathlib import Path
+from docc.exporter import write_folder
+from docc.runtime import GraphExecutor
+from docc.runtime.manifest import Bundle
+
+folder, path = map(Path, sys.argv[1:])
+bundle, params = Bundle.read(folder), GraphExecutor(folder).params
+{fault}
+write_folder(path, bundle, {{name: 2 * value for name, value in params.items()}})
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [
+        ("shutil.copymode = lambda *_: os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL),
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))", 1),
+    ],
+)
+def test_a_kill_or_a_failed_write_leaves_the_old_folder_or_none(copy, affine, fault, status):
+    for path in (copy, copy.with_name("new")):
+        command = [sys.executable, "-c", REWRITE.format(fault=fault), copy, path]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == status
+        assert status < 0 or "FormatError: cannot write" in done.stderr
+    assert not copy.with_name("new").exists()
+    assert GraphExecutor(copy)(*affine.inputs())[0][0, 0] == 9.5

@@ -1,0 +1,54 @@
+"""docc.hpp, docc.h, the runtime and the kernels together, under ASan and UBSan.
+
+DOCC_TEST_SANITIZERS=thread chooses others, and DOCC_TEST_ROUNDS=100 fuzzes that many times longer.
+"""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from docc.builder import Builder
+from docc.exporter import libraries
+
+SANITIZERS = os.environ.get("DOCC_TEST_SANITIZERS", "address,undefined")
+FLAGS = [f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
+LONGER = int(os.environ.get("DOCC_TEST_ROUNDS", 1))
+
+
+@pytest.fixture(scope="module")
+def scenario(affine, tmp_path_factory):
+    home = tmp_path_factory.mktemp("native")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOCC_CC", " ".join(["gcc", *FLAGS]))
+        patch.setattr(libraries, "_FLAGS", (*libraries._FLAGS, "-fno-wrapv"))
+        folder = affine.export(home / "model", "sequential", "toy")
+    source = Path(__file__).with_name("scenarios.cpp")
+    strict = ["-std=c++17", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{folder}/include"]
+    subprocess.run(["g++", *strict, *FLAGS, source, "-o", home / "run", "-ldl"], check=True)
+
+    def run(name, place, rounds=0):
+        shutil.copytree(folder, place)
+        subprocess.run([home / "run", name, place.name, str(rounds)], check=True, cwd=place.parent)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "rounds"),
+    [
+        *[("errors", 0), ("devices", 0), ("threads", 200)],
+        *[("fuzz_weights", 20_000 * LONGER), ("fuzz_manifest", 1_000 * LONGER)],
+    ],
+)
+def test_scenario(scenario, tmp_path, name, rounds):
+    scenario(name, tmp_path / "a modèl", rounds)
+
+
+def test_a_folder_that_was_exported_anew_gives_the_new_code(scenario, tmp_path):
+    b = Builder()
+    b.output(-b.input("x", (1,)))
+    b.build("sequential").save(tmp_path / "model.new")
+    scenario("replaced", tmp_path / "model")
