@@ -17,7 +17,7 @@ Sizes = Mapping[Symbol, int]
 _MARGIN = 256
 _POISON = 0xFF
 """As a float it is NaN, so that a read of memory that nobody wrote shows in the result."""
-_TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
+TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
 def random_inputs(sdfg: SDFG, sizes: Sizes | None = None, seed: int = 0) -> list[Array]:
@@ -82,7 +82,7 @@ def assert_matches_interpreter(
             if container.dtype.is_float:
                 got, wanted = got.astype(float), wanted.astype(float)
                 largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-                allowed = largest * _TOLERANCES[container.dtype.name]
+                allowed = largest * TOLERANCES[container.dtype.name]
                 np.testing.assert_allclose(got, wanted, rtol=0, atol=allowed, err_msg=message)
             else:
                 np.testing.assert_array_equal(got, wanted, err_msg=message)
