@@ -1,36 +1,57 @@
-"""What `DOCC_DEBUG` asks for: a comma-separated choice of "dump" and "verify"."""
+"""What `DOCC_DEBUG` asks for. docs/inspecting.md describes each mode."""
 
 from __future__ import annotations
 
 import itertools
+import json
 import logging
 import os
 import re
 from pathlib import Path
 
+from docc.compiler.formats import as_dot, as_json
+from docc.errors import OptionError
 from docc.sdfg import SDFG, verify
 
+_MODES = ("check", "dump", "verify")
 
-def debug_modes() -> list[str]:
-    return [mode.strip() for mode in os.environ.get("DOCC_DEBUG", "").split(",")]
+
+def debug_modes() -> set[str]:
+    modes = set(os.environ.get("DOCC_DEBUG", "").lower().replace(",", " ").split())
+    if unknown := modes.difference(_MODES):
+        raise OptionError(
+            f"DOCC_DEBUG has {min(unknown)!r}, but takes a comma-separated choice of "
+            f"{', '.join(_MODES)}"
+        )
+    return modes
 
 
 class Debugger:
     """For one compilation. Dumps go to a folder of its own under `docc-dump/`."""
 
-    def __init__(self, name: str) -> None:
-        self.dumps = "dump" in debug_modes()
+    def __init__(self, name: str, may_dump: bool = True) -> None:
+        self.dumps = may_dump and "dump" in debug_modes()
         self._folder = Path("docc-dump", re.sub(r"[^\w-]", "_", name))
         self._count = itertools.count()
         if self.dumps:
-            logging.getLogger("docc").warning("writing each stage to %s", self._folder.absolute())
+            logging.getLogger("docc").warning(
+                "docc writes each stage to %s", self._folder.absolute()
+            )
 
     def after_pass(self, name: str, sdfg: SDFG) -> None:
         if self.dumps:
-            self.dump(f"{next(self._count):02}-{name}.txt", repr(sdfg))
+            stem = f"{next(self._count):02}-" + re.sub(r"\W", "_", name)
+            self.dump(f"{stem}.txt", f"{sdfg!r}\n")
+            self.dump(f"{stem}.json", json.dumps(as_json(sdfg), indent=1))
+            self.dump(f"{stem}.dot", as_dot(sdfg))
         if "verify" in debug_modes():
             verify(sdfg)
 
     def dump(self, file: str, text: str) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        (self._folder / file).write_text(text, "utf-8")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / file).write_text(text, "utf-8")
+        except OSError as error:
+            raise OptionError(
+                f"DOCC_DEBUG=dump cannot write to {self._folder.absolute()}: {error.strerror}"
+            ) from None

@@ -6,14 +6,16 @@ import json
 import logging
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from docc.codegen.host import generate_module
-from docc.compiler.cache import cached, digest
+from docc.codegen.host import Module, generate_module
+from docc.compiler.cache import Files, cached
 from docc.compiler.debug import Debugger
+from docc.compiler.keys import digest
 from docc.compiler.options import Options
+from docc.compiler.progress import progress, stage
 from docc.compiler.toolchain import Unit
 from docc.errors import DoccWarning
 from docc.passes import implement
@@ -42,25 +44,39 @@ class Linked(Protocol):
 @dataclass(frozen=True)
 class Compiled:
     target: Target
-    folder: Path
+    files: Files = field(repr=False)
     signature: Signature
     cache_hit: bool
 
     @property
-    def library(self) -> Path:
-        return self.folder / "library.so"
+    def library(self) -> bytes:
+        return self.files["library.so"]
 
     @property
     def sdfg(self) -> str:
         """The listing after all passes: `run`, and then what `prepare` computes."""
-        return (self.folder / "sdfg.txt").read_text("utf-8")
+        return self.files["sdfg.txt"].decode()
 
     @property
     def source(self) -> str:
-        return (self.folder / "source.txt").read_text("utf-8")
+        return self.files["source.txt"].decode()
 
     def load(self) -> Program:
         return self.target.load(self.library, self.signature)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """An SDFG after all passes, split in its two entry points, and their loop IR."""
+
+    whole: SDFG
+    run: SDFG
+    packers: Sequence[SDFG]
+    module: Module
+
+    @property
+    def listing(self) -> str:
+        return "\n".join(map(repr, (self.run, *self.packers)))
 
 
 def compile_sdfg(
@@ -68,28 +84,54 @@ def compile_sdfg(
 ) -> Compiled:
     """Build the SDFG for `target`, unless the cache has it. Weights play no part in either."""
     options = options or Options()
-    choose = _tuner(target, options) if options.tune else implement.cheapest
     fingerprints = [target.fingerprint(), *(extra.fingerprint() for extra in linked)]
     key = digest(repr(sdfg), repr(options), target.name, *fingerprints)
     debugger = Debugger(f"{sdfg.name}-{key[:8]}")
 
+    def fill(draft: Path) -> None:
+        _build(_lower(sdfg, target, options, debugger), target, linked, draft)
+
+    with progress(f"compiling {sdfg.name}", "waiting for the cache"):
+        compiled = _opened(target, *cached(key, fill))
+        if debugger.dumps and compiled.cache_hit:
+            _lower(sdfg, target, options, debugger)
+    if debugger.dumps:
+        debugger.dump("source.c", compiled.source)
+    return compiled
+
+
+def compile_for_report(sdfg: SDFG, target: Target, options: Options) -> tuple[Compiled, Lowered]:
+    """Like `compile_sdfg`, but the passes always run, and their result is the library's key.
+
+    An entry of `compile_sdfg` serves all graphs that compute the same, whatever their origins and
+    the hints of their symbols. Nothing kept in one could describe this graph in particular.
+    """
+    with progress(f"compiling {sdfg.name}", ""):
+        lowered = _lower(sdfg, target, options, Debugger(sdfg.name, may_dump=False))
+        hints = [symbol.hint for symbol in sdfg.symbols]
+        key = digest("lowered", lowered.listing, repr(hints), target.name, target.fingerprint())
+        entry = cached(key, lambda draft: _build(lowered, target, (), draft))
+    return _opened(target, *entry), lowered
+
+
+def _lower(sdfg: SDFG, target: Target, options: Options, debugger: Debugger) -> Lowered:
     def observe(name: str, result: SDFG, seconds: float) -> None:
         _log.debug("%s: %s took %.3f s", sdfg.name, name, seconds)
+        stage(f"optimising, after {name}")
         debugger.after_pass(name, result)
         registry().manager.hook.docc_after_pass(name=name, sdfg=result, seconds=seconds)
 
-    def optimised() -> SDFG:
-        verify(sdfg)
-        debugger.after_pass("imported", sdfg)
-        return optimise(sdfg, target, options.math == "fast", choose, observe)
-
-    folder, cache_hit = cached(key, lambda draft: _build(optimised(), target, linked, draft))
-    compiled = _opened(target, folder, cache_hit)
+    stage("optimising")
+    verify(sdfg)
+    debugger.after_pass("imported", sdfg)
+    choose = _tuner(target, options) if options.tune else implement.cheapest
+    optimised = optimise(sdfg, target, options.math == "fast", choose, observe)
+    stage("scheduling kernels")
+    lowered = _scheduled(optimised, target)
     if debugger.dumps:
-        if cache_hit:
-            optimised()
-        debugger.dump("source.c", compiled.source)
-    return compiled
+        debugger.dump("run-and-prepare.txt", lowered.listing)
+    stage(f"building {len({step.function for step in lowered.module.steps} - {None})} kernels")
+    return lowered
 
 
 def _tuner(target: Target, options: Options) -> Chooser:
@@ -102,7 +144,7 @@ def _tuner(target: Target, options: Options) -> Chooser:
     def build_trial(sdfg: SDFG, choose: Chooser, way: str) -> Compiled:
         def fill(draft: Path) -> None:
             result = optimise(sdfg, target, options.math == "fast", choose, lambda *_: None)
-            _build(result, target, (), draft)
+            _build(_scheduled(result, target), target, (), draft)
 
         key = digest(repr(sdfg), options.math, way, target.name, target.fingerprint())
         return _opened(target, *cached(key, fill))
@@ -110,9 +152,9 @@ def _tuner(target: Target, options: Options) -> Chooser:
     return Tuner(target, build_trial).choose
 
 
-def _opened(target: Target, folder: Path, cache_hit: bool) -> Compiled:
-    signature = Signature.from_json(json.loads((folder / "signature.json").read_text("utf-8")))
-    return Compiled(target, folder, signature, cache_hit)
+def _opened(target: Target, files: Files, cache_hit: bool) -> Compiled:
+    signature = Signature.from_json(json.loads(files["signature.json"]))
+    return Compiled(target, files, signature, cache_hit)
 
 
 def optimise(
@@ -129,10 +171,13 @@ def optimise(
     return run_passes(sdfg, passes, observe)
 
 
-def _build(sdfg: SDFG, target: Target, linked: Sequence[Linked], folder: Path) -> None:
+def _scheduled(sdfg: SDFG, target: Target) -> Lowered:
     run, packers = split_prepare(sdfg)
-    module = generate_module(run, packers, target.scheduler(run.symbols))
+    return Lowered(sdfg, run, packers, generate_module(run, packers, target.scheduler(run.symbols)))
 
+
+def _build(lowered: Lowered, target: Target, linked: Sequence[Linked], folder: Path) -> None:
+    sdfg, run, packers, module = lowered.whole, lowered.run, lowered.packers, lowered.module
     inputs = {container.name: position for position, container in enumerate(sdfg.inputs)}
     packed = tuple(
         Packed(
@@ -148,5 +193,5 @@ def _build(sdfg: SDFG, target: Target, linked: Sequence[Linked], folder: Path) -
     units = [unit for extra in linked for unit in extra.units(signature)]
     source = target.build(module, folder / "library.so", units)
     (folder / "signature.json").write_text(json.dumps(asdict(signature)), "utf-8")
-    (folder / "sdfg.txt").write_text("\n".join(map(repr, (run, *packers))), "utf-8")
+    (folder / "sdfg.txt").write_text(lowered.listing, "utf-8")
     (folder / "source.txt").write_text(source, "utf-8")

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tqdm import tqdm
 
-from docc.compiler.cache import cached, digest
-from docc.compiler.toolchain import available_cpus
+from docc.compiler.cache import cached
+from docc.compiler.keys import digest
 from docc.passes.implement import Chooser, Plan, Site, cheapest
 from docc.passes.simplify import renamed
 from docc.plugins.target import Target
+from docc.runtime.cpus import available_cpus
 from docc.sdfg import SDFG, Container, Role
 from docc.sdfg.scalar import may_fault
 from docc.sdfg.symbolic import hint
@@ -51,8 +52,8 @@ class Tuner:
 
         sizes = [symbol.hint for symbol in sdfg.symbols]
         key = digest(repr((sdfg, sizes, sorted(named), self._threads)), self._target.fingerprint())
-        folder, _ = cached(key, race)
-        return named[(folder / "winner.txt").read_text("utf-8")]
+        files, _ = cached(key, race)
+        return named[files["winner.txt"].decode()]
 
     def _time(self, sdfg: SDFG, name: str) -> float:
         def insist(site: Site, plans: Sequence[Plan]) -> Plan:

@@ -11,7 +11,10 @@ import torch
 from torch import fx
 
 from docc import compiler, plugins
+from docc.compiler.debug import debug_modes
+from docc.compiler.progress import progress
 from docc.errors import DoccPerformanceWarning, DoccWarning, TargetError, UnsupportedError
+from docc.pytorch.check import checked
 from docc.pytorch.importer import Imported
 from docc.pytorch.options import read_options
 from docc.pytorch.runner import Runner
@@ -32,12 +35,10 @@ def backend(
     settings = read_options(options or {})
     compiler_options = settings.for_compiler()
     chosen = None if settings.target is None else plugins.find_target(settings.target)
-    name = f"graph {module.meta.get('dynamo_compile_id', 0)}"
+    name, modes = graph_name(module), debug_modes()
 
     def build(imported: Imported, devices: set[torch.device]) -> Boxed:
-        device = _only_device(devices)
-        target = chosen or plugins.default_target(device.type)
-        _check_device(target, device)
+        target, device = target_and_device(chosen, devices)
         _report_fallbacks(imported, settings.fallback)
         compiled = compiler.compile_sdfg(imported.sdfg, target, compiler_options)
         runner = Runner(name, imported, compiled.load(), device)
@@ -57,7 +58,22 @@ def backend(
             )
         return runner
 
-    return trace(module, inputs, build)
+    with progress(f"compiling {name}", "tracing"):
+        function = trace(module, inputs, build, {} if "dump" in modes else None)
+    return checked(name, module, function) if "check" in modes else function
+
+
+def graph_name(module: fx.GraphModule) -> str:
+    return f"graph {module.meta.get('dynamo_compile_id', 0)}"
+
+
+def target_and_device(
+    chosen: plugins.Target | None, devices: set[torch.device]
+) -> tuple[plugins.Target, torch.device]:
+    device = _only_device(devices)
+    target = chosen or plugins.default_target(device.type)
+    _check_device(target, device)
+    return target, device
 
 
 def _only_device(devices: set[torch.device]) -> torch.device:

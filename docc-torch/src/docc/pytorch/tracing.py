@@ -7,7 +7,7 @@ neither: they are called directly, and kept on disk for the next process.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
@@ -27,6 +27,7 @@ from docc.pytorch.importer import Imported, import_graph
 from docc.pytorch.layouts import unshared
 from docc.pytorch.lowerings import decompositions, whole_resampling
 from docc.pytorch.overlap import guard_overlap
+from docc.pytorch.places import mark_places
 from docc.pytorch.recall import Shelf, Traced
 from docc.pytorch.scope import fake
 
@@ -44,11 +45,18 @@ _MERGED = descriptors.ViewBaseAOTInput, descriptors.SyntheticBaseAOTInput
 """Inputs that overlap, one of them mutated, reach the ATen graph as the one tensor behind them."""
 
 
-def trace(module: fx.GraphModule, inputs: Sequence[Any], build: Build) -> Callable[..., Any]:
-    shelf = _shelf_for(module, inputs)
+def trace(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    build: Build,
+    names: Mapping[int, str] | None = None,
+) -> Callable[..., Any]:
+    """With `names` for `mark_places`, each origin has its place in the model."""
+    # A kept graph serves every model that computes the same, so it must name none of them.
+    shelf = _shelf_for(module, inputs) if names is None else None
     if shelf is not None and (traced := shelf.recall()) is not None:
         return _direct(build(traced.imported, traced.devices), traced.dynamic)
-    function, traced = _decompose(module, inputs, build)
+    function, traced = _decompose(module, inputs, build, names)
     if shelf is not None and traced is not None:
         shelf.keep(traced)
     return function
@@ -73,7 +81,7 @@ def _direct(run: Boxed, dynamic: dict[int, set[int]]) -> Callable[..., Any]:
 
 
 def _decompose(
-    module: fx.GraphModule, inputs: Sequence[Any], build: Build
+    module: fx.GraphModule, inputs: Sequence[Any], build: Build, names: Mapping[int, str] | None
 ) -> tuple[Callable[..., Any], Traced | None]:
     placeholders = module.graph.find_nodes(op="placeholder")
     outputs = [_example(x) for x in tree_leaves(module.graph.output_node().args[0])]
@@ -97,6 +105,8 @@ def _decompose(
             # It would replay an output's views on the base of the input that they were taken of.
             settings.enter_context(aot_config.patch(view_replay_for_aliased_outputs=False))
         weights = _weights(module, inputs) - mutated
+        if names is not None:
+            mark_places(aten, names)
         imported = import_graph(
             aten,
             parameters={i for i, x in enumerate(arguments) if _dynamo_position(x) in weights},

@@ -156,7 +156,8 @@ class PackedWeights:
                 graph.forget(lambda binding: not stale.isdisjoint(binding.copies))
             stale.clear()
         if made:
-            self._program.prepare([*addresses, *[0] * self._outputs, *to_fill], threads)
+            with torch.profiler.record_function("docc::prepare"):
+                self._program.prepare([*addresses, *[0] * self._outputs, *to_fill], threads)
             _copies.update(made)
         return copies
 
