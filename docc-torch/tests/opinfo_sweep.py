@@ -106,7 +106,8 @@ class Case:
             if x.is_floating_point():
                 values = [math.nan, math.inf, -math.inf, 0.0, -0.0]
             elif x.dtype is not torch.bool and not x.is_complex() and elementwise:
-                values = [torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max, 1]
+                # The lowest value over -1 would bring down eager mode.
+                values = [torch.iinfo(x.dtype).min + 1, torch.iinfo(x.dtype).max, 1]
             else:
                 continue
             memory = x.new_empty(0).set_(x.untyped_storage())
@@ -348,8 +349,8 @@ indices may differ.
 ## NaN and infinity
 
 Each native operator is run once more with NaN, infinities and zeros among its operands, and each
-elementwise one also with the lowest and highest integers. These are left out of that second run,
-and may differ from eager mode where an operand is not finite:
+elementwise one also with integers at the ends of their range. These are left out of that second
+run, and may differ from eager mode where an operand is not finite:
 
 {spared}
 

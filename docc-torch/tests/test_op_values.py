@@ -236,7 +236,11 @@ def test_bytes_are_read_as_types_of_other_sizes(agree):
 
 def test_linspace_rounds_as_eager_mode_does(agree):
     def function(x):
-        return {str(d): torch.linspace(50, -3, 700, dtype=d) * x for d in FLOATS[2:] + INTEGERS[3:]}
+        kinds = FLOATS[2:] + INTEGERS[3:]
+        return {
+            **{str(dtype): torch.linspace(50, -3, 700, dtype=dtype) for dtype in kinds},
+            "to a tensor": torch.linspace(4.3, x, 50, dtype=torch.int64),
+        }
 
     agree(function, torch.tensor(1), exact=True)
 

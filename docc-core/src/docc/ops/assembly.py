@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate
 
@@ -49,7 +49,7 @@ def _reflected(position: Size, extent: Size) -> Size:
     return smaller(inward, 2 * (extent - 1) - inward)
 
 
-_BORDERS = {
+_BORDERS: dict[str, Callable[[Size, Size], Size]] = {
     "constant": lambda position, _: position,
     "reflect": _reflected,
     "replicate": lambda position, extent: smaller(larger(position, 0), extent - 1),

@@ -75,18 +75,21 @@ entries(
         aten.special_ndtri: lambda site, x: special.ndtri(converted(x, site.dtype)),
         aten.log_sigmoid_forward: lambda site, x: (activations.log_sigmoid(x), None),
         aten.where.self: lambda site, condition, a, b: where(condition, a, b, site.dtype),
-        aten.clamp_min: lambda site, x, low: _clamp(site, x, low, None),
-        aten.clamp_max: lambda site, x, high: _clamp(site, x, None, high),
     }
 )
 
 
-@lowers(aten.clamp)
-def _clamp(site: Site, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+@lowers(aten.clamp, aten.clamp_min)
+def _clamp(site: Site, x: Tensor, low: Operand | None, high: Operand | None = None) -> Tensor:
     require_fit(site.dtype, low, high)
     if low is not None:
         x = arithmetic.maximum(x, low, dtype=site.dtype)
     return x if high is None else arithmetic.minimum(x, high, dtype=site.dtype)
+
+
+@lowers(aten.clamp_max)
+def _clamp_max(site: Site, x: Tensor, high: Operand) -> Tensor:
+    return _clamp(site, x, None, high)
 
 
 @lowers(aten.masked_fill)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from docc.ops import Scalar, Tensor, creation, views
+from docc.ops import Operand, Scalar, Tensor, creation, views
 from docc.ops.pointwise import convert, reinterpret
 from docc.pytorch.lowerings.table import Site, aten, direct, entries, lowers, prims
 from docc.sdfg.symbolic import Size
@@ -64,6 +64,12 @@ def _arange(site: Site, start: Scalar = 0, step: Scalar = 1) -> Tensor:
     return creation.arange(site.graph, site.shape[0], start, step, site.dtype)
 
 
+@lowers(aten.linspace)
+def _linspace(site: Site, start: Operand, end: Operand, count: Size, _: object) -> Tensor:
+    first, last = (x.at() if isinstance(x, Tensor) else x for x in (start, end))
+    return creation.linspace(site.graph, first, last, count, site.dtype)
+
+
 _EMPTY = aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty
 
 entries(
@@ -78,9 +84,8 @@ entries(
         aten.arange.start: lambda site, start, *_: _arange(site, start),
         aten.arange.start_step: lambda site, start, _, step, __: _arange(site, start, step),
         prims.iota: lambda site, _, start, step, __: _arange(site, start, step),
-        aten.linspace.default: lambda site, start, end, count, _: creation.linspace(
-            site.graph, start, end, count, site.dtype
+        aten.eye: lambda site, *_: creation.eye(
+            site.graph, site.shape[0], site.shape[1], site.dtype
         ),
-        aten.eye: lambda site, *_: creation.eye(site.graph, *site.shape, site.dtype),
     }
 )
