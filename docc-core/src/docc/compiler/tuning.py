@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from tqdm import tqdm
 
 from docc.compiler.cache import cached
 from docc.compiler.keys import digest
+from docc.compiler.progress import stage
 from docc.passes.implement import Chooser, Plan, Site, cheapest
 from docc.passes.simplify import renamed
 from docc.plugins.target import Target
@@ -43,11 +43,8 @@ class Tuner:
         sdfg, named = _alone(site), {plan.name: plan for plan in plans}
 
         def race(folder: Path) -> None:
-            title = f"docc: tuning {type(site.node.operation).__name__} {list(site.node.shape)}"
-            times = {
-                name: self._time(sdfg, name)
-                for name in tqdm(named, title, leave=False, disable=None)
-            }
+            stage(f"tuning {type(site.node.operation).__name__.lower()} {list(site.node.shape)}")
+            times = {name: self._time(sdfg, name) for name in named}
             (folder / "winner.txt").write_text(min(times, key=times.__getitem__), "utf-8")
 
         sizes = [symbol.hint for symbol in sdfg.symbols]

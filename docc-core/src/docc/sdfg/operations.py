@@ -55,7 +55,7 @@ class Matmul(Operation):
 
 @dataclass(frozen=True)
 class Conv(Operation):
-    """Cross-correlate [n, c, *image] with [o, c / groups, *window]. Padding is zero, on both sides."""
+    """Cross-correlate [n, c, *image] with [o, c / groups, *window]. Both sides get zero padding."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -100,8 +100,8 @@ class Attention(Operation):
     """softmax(q @ k' * scale + bias) @ v.
 
     The operands are q [*batch, l, e], k [*batch, s, e], v [*batch, s, f] and, if there is one, a
-    float bias [*batch, l, s]. With `causal`, query i sees the keys up to i. A query whose scores are
-    all -inf gives zeros if `safe`, and otherwise NaN, as a plain softmax does.
+    float bias [*batch, l, s]. With `causal`, query i sees the keys up to i. A query whose scores
+    are all -inf gives zeros if `safe`, and otherwise NaN, as a plain softmax does.
     """
 
     scale: float
@@ -148,7 +148,7 @@ class Attention(Operation):
 
 @dataclass(frozen=True)
 class Scan(Operation):
-    """The running "add", "mul", "max" or "min" along the last axis. Floats accumulate in float64."""
+    """The running "add", "mul", "max" or "min" along the last axis. Floats run in float64."""
 
     name: str
 

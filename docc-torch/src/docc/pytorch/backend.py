@@ -39,8 +39,15 @@ def backend(
 
     def build(imported: Imported, devices: set[torch.device]) -> Boxed:
         target, device = target_and_device(chosen, devices)
-        _report_fallbacks(imported, settings.fallback)
+        fallbacks = imported.describe_fallbacks()
+        if fallbacks and settings.fallback == "error":
+            raise UnsupportedError(
+                f'docc cannot compile {fallbacks}. With fallback="warn" they would run in PyTorch.'
+            )
         compiled = compiler.compile_sdfg(imported.sdfg, target, compiler_options)
+        if fallbacks:  # Only now is the line that shows progress gone from the terminal.
+            message = f"docc leaves these to PyTorch: {fallbacks}"
+            warnings.warn(message, DoccPerformanceWarning, stacklevel=2)
         runner = Runner(name, imported, compiled.load(), device)
         if settings.on_compile is not None:
             settings.on_compile(
@@ -90,14 +97,3 @@ def _check_device(target: plugins.Target, device: torch.device) -> None:
             f"{str(device)!r}. Move the model and its inputs with .to({target.device!r}), or "
             "choose a target for their device."
         )
-
-
-def _report_fallbacks(imported: Imported, policy: str) -> None:
-    if not imported.fallbacks:
-        return
-    names = imported.describe_fallbacks()
-    if policy == "error":
-        raise UnsupportedError(
-            f'docc cannot compile {names}. With fallback="warn" they would run in PyTorch.'
-        )
-    warnings.warn(f"docc leaves these to PyTorch: {names}", DoccPerformanceWarning, stacklevel=2)
