@@ -44,4 +44,4 @@ def test_the_sequential_target_needs_no_openmp(program):
     program.output(program.input(70, 40) @ program.parameter(40, 50))
     program.target = find_target("sequential")
     program.check()
-    assert b"libgomp" not in compile_sdfg(program.sdfg, program.target).library.read_bytes()
+    assert b"libgomp" not in compile_sdfg(program.sdfg, program.target).library

@@ -12,8 +12,9 @@ from docc.pytorch import tracing
 
 
 @pytest.fixture
-def traced(monkeypatch):
+def traced(monkeypatch, tmp_path):
     """Grows by one with each graph that goes through AOT autograd."""
+    monkeypatch.setenv("DOCC_CACHE_DIR", str(tmp_path))
     calls, decompose = [], tracing._decompose
     monkeypatch.setattr(tracing, "_decompose", lambda *args: (calls.append(1), decompose(*args))[1])
     return calls
@@ -78,11 +79,10 @@ def test_the_conditions_of_tracing_become_guards_again(compiled, traced, monkeyp
     assert len(traced) == 2
 
 
-def test_a_damaged_entry_is_replaced(compiled, traced, monkeypatch, tmp_path):
-    monkeypatch.setenv("DOCC_CACHE_DIR", str(tmp_path))
+def test_a_damaged_entry_is_replaced(compiled, traced, tmp_path):
     x = torch.randn(3)
     compiled(lambda x: x + 1).check(x)
-    (entry,) = tmp_path.glob("*/traced.pickle")
+    (entry,) = tmp_path.rglob("traced.pickle")
     entry.write_bytes(entry.read_bytes()[:200])
     torch.compiler.reset()
     twice(compiled, lambda x: x + 1, [x], [x])

@@ -8,7 +8,8 @@ from pathlib import Path
 from docc.codegen.host import Module
 from docc.codegen.loops import Function, with_callees
 from docc.codegen.printer import C, print_function, print_prototype
-from docc.compiler.toolchain import Toolchain, Unit, available_cpus
+from docc.compiler.toolchain import Toolchain, Unit
+from docc.runtime.cpus import available_cpus
 from docc_target_openmp.cpu import Cpu
 
 _INCLUDE = Path(__file__).with_name("include")
@@ -44,7 +45,8 @@ def build(
         flags += ("-fvect-cost-model=dynamic",)
     units += [Unit(preamble + text, flags) for text in _spread(kernels)]
     # By its run-time name: the process then has one libgomp, and PyTorch's if that is loaded.
-    toolchain.build([*units, *linked], library, ["-l:libgomp.so.1"] if threaded else [])
+    libraries = ["-l:libgomp.so.1", "-ldl", "-lpthread"] if threaded else []
+    toolchain.build([*units, *linked], library, libraries)
     return "\n".join([preamble, *kernels, host_text])
 
 

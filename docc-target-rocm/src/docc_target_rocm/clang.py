@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from docc.compiler import processes
 from docc.errors import CompilerError
 
 _NAMES = ("amdclang", *(f"clang-{version}" for version in range(24, 16, -1)), "clang")
@@ -48,20 +49,16 @@ def compile_code_object(
 ) -> tuple[bytes, str]:
     """The machine code, and what the compiler had to say."""
     with tempfile.TemporaryDirectory(prefix="docc-") as folder:
-        output = Path(folder, "kernels.hsaco")
+        file, output = Path(folder, "kernels.hip"), Path(folder, "kernels.hsaco")
+        file.write_text(source, "utf-8")
         flags = [f"--offload-arch={arch}", _CODE_OBJECT, *_MEANING, *extra]
         flags += [f"-I{include}" for include in folders]
-        done = _run([clang, *_DEVICE_ONLY, *flags, "-", "-o", str(output)], source)
+        done = _run([clang, *_DEVICE_ONLY, *flags, str(file), "-o", str(output)], Path(folder))
         return output.read_bytes(), done.stderr
 
 
-def _run(command: list[str], text: str = "") -> subprocess.CompletedProcess[str]:
-    try:
-        done = subprocess.run(
-            command, input=text, capture_output=True, encoding="utf-8", errors="replace"
-        )
-    except OSError as error:
-        raise CompilerError(f"cannot run {command[0]}: {error}. {_HOW_TO_GET_ONE}") from None
+def _run(command: list[str], scratch: Path | None = None) -> subprocess.CompletedProcess[str]:
+    done = processes.run(command, _HOW_TO_GET_ONE, scratch)
     if done.returncode:
         said = "\n".join(done.stderr.splitlines()[:20])
         raise CompilerError(f"Clang failed:\n{shlex.join(command)}\n{said}\n{_HOW_TO_GET_ONE}")

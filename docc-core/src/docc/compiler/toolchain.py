@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-import subprocess
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from docc.codegen import INCLUDE
+from docc.compiler import processes
 from docc.errors import CompilerError
 
 _PREFERENCE = ("clang", *(f"clang-{version}" for version in range(24, 13, -1)), "gcc", "cc")
@@ -60,26 +59,23 @@ class Toolchain:
 
     def build(self, units: Sequence[Unit], library: Path, link_flags: Sequence[str] = ()) -> None:
         """Compile the units at the same time, and link them into a shared library."""
-        objects = [library.with_name(f"unit{n}.o") for n in range(len(units))]
+        folder = library.parent
+        sources = [folder / f"unit{n}.c" for n in range(len(units))]
+        objects = [source.with_suffix(".o") for source in sources]
 
-        def compile_unit(unit: Unit, output: Path) -> None:
-            flags = (*_FLAGS, *_MEANING, *unit.flags)
-            self._run(*flags, "-x", "c", "-c", "-", "-o", str(output), text=unit.text)
+        def compile_unit(n: int) -> None:
+            sources[n].write_text(units[n].text, "utf-8", "surrogateescape")
+            flags = (*_FLAGS, *_MEANING, *units[n].flags)
+            self._run(*flags, "-x", "c", "-c", sources[n], "-o", objects[n], scratch=folder)
 
-        with ThreadPoolExecutor(available_cpus()) as pool:
-            list(pool.map(compile_unit, units, objects))
-        self._run("-shared", *map(str, objects), "-o", str(library), *link_flags, "-lm")
-        for file in objects:
+        processes.in_parallel(compile_unit, range(len(units)))
+        self._run("-shared", *objects, "-o", library, *link_flags, "-lm", scratch=folder)
+        for file in (*sources, *objects):
             file.unlink()
 
-    def _run(self, *arguments: str, text: str = "") -> str:
-        command = [*self.command, *arguments]
-        try:
-            done = subprocess.run(
-                command, input=text, capture_output=True, encoding="utf-8", errors="replace"
-            )
-        except OSError as error:
-            raise CompilerError(f"cannot run {command[0]}: {error}. {_HOW_TO_GET_ONE}") from None
+    def _run(self, *arguments: str | Path, scratch: Path | None = None) -> str:
+        command = [*self.command, *map(str, arguments)]
+        done = processes.run(command, _HOW_TO_GET_ONE, scratch)
         if done.returncode:
             said = "\n".join(done.stderr.splitlines()[:20])
             raise CompilerError(
@@ -90,12 +86,8 @@ class Toolchain:
         return done.stdout
 
 
-def available_cpus() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 @cache
 def _macros(toolchain: Toolchain, flags: tuple[str, ...]) -> dict[str, str]:
-    lines = toolchain._run(*flags, "-x", "c", "-dM", "-E", "-").splitlines()
+    lines = toolchain._run(*flags, "-x", "c", "-dM", "-E", os.devnull).splitlines()
     defined = (line.removeprefix("#define ").partition(" ") for line in sorted(lines))
     return {name: value for name, _, value in defined}

@@ -25,6 +25,10 @@ class CompilerError(DoccError):
     """The native compiler is missing or has failed."""
 
 
+class CacheError(DoccError):
+    """The cache cannot be used, and no temporary folder can take its place."""
+
+
 class InputError(DoccError, ValueError):
     """An exported model got inputs or weights of the wrong count, name, shape, dtype or device."""
 

@@ -60,7 +60,7 @@ def compile_bundle(
         stem = re.sub(r"[^A-Za-z0-9_-]", "_", target.name)
         uses[stem] += 1
         file = f"{stem}.so" if uses[stem] == 1 else f"{stem}.{uses[stem]}.so"
-        contents[file] = builds[-1].library.read_bytes()
+        contents[file] = builds[-1].library
         device = "cpu" if runtime.on_host else target.name
         entries.append(
             {"file": file, "device": device, "target": target.name, "built_for": target.describe()}

@@ -6,7 +6,6 @@ import json
 import math
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,9 +13,11 @@ from typing import TYPE_CHECKING
 from docc.codegen.host import Module
 from docc.codegen.loops import Function, with_callees
 from docc.codegen.printer import C, Dialect, print_function
-from docc.compiler.toolchain import Unit, available_cpus
+from docc.compiler.processes import in_parallel
+from docc.compiler.toolchain import Unit
 from docc.gpu.scheduler import DeviceFunction
 from docc.gpu.writer import FAULTS
+from docc.runtime.cpus import available_cpus
 from docc.sdfg.dtypes import int32, int64
 from docc.sdfg.symbolic import Sym, Symbol, terms
 from docc.sdfg.terms import Term, walk
@@ -45,8 +46,7 @@ def build(module: Module, library: Path, linked: Sequence[Unit], target: GpuTarg
         "\n".join([header, *(text for text, at in zip(texts, images, strict=True) if at == image)])
         for image in range(len(set(images)))
     ]
-    with ThreadPoolExecutor(available_cpus()) as pool:
-        codes = list(pool.map(target.compile, sources))
+    codes = in_parallel(target.compile, sources)
 
     host = [print_function(function, C) for function in functions if function not in launched]
     host_text = "\n".join(

@@ -8,17 +8,16 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int32, c_int64, c_void_p
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from docc.errors import DoccPerformanceWarning, TargetError
+from docc.errors import DoccPerformanceWarning, OutOfMemoryError, TargetError
 from docc.runtime.memory import Buffer
 from docc.runtime.program import Program
 from docc.runtime.signature import Signature
 
-_DEVICE_FAILURES = (4, 5)
+_DEVICE_FAILURES = {4: TargetError, 5: OutOfMemoryError}
 """DOCC_DEVICE_FAILED and DOCC_DEVICE_FULL."""
 
 _warnings: list[bytes] = []
@@ -39,8 +38,8 @@ class DeviceProgram(Program):
     waits = True
     """If not, `run` returns once its work is queued, and a fault in it stops the device."""
 
-    def __init__(self, path: Path, signature: Signature, device: int = 0) -> None:
-        super().__init__(path, signature)
+    def __init__(self, library: bytes, signature: Signature, device: int = 0) -> None:
+        super().__init__(library, signature)
         self.device = device
         self._library.docc_device_error.restype = ctypes.c_char_p
         self._library.docc_gpu_on_warning(_note_warning)
@@ -76,7 +75,8 @@ class DeviceProgram(Program):
 
     def _invoke(self, entry: Callable[..., int], call: ctypes.Structure) -> int:
         call.stream = self.stream()
-        status: int = self._library.docc_gpu_call(entry, byref(call), self.device, self.waits)
+        waits = self.waits or entry is self._library.docc_prepare
+        status: int = self._library.docc_gpu_call(entry, byref(call), self.device, waits)
         _check(self._library, status)
         while _warnings:
             warnings.warn(_warnings.pop().decode(), DoccPerformanceWarning, stacklevel=2)
@@ -100,4 +100,4 @@ def _free(library: ctypes.CDLL, device: int, address: c_void_p, length: c_int64)
 
 def _check(library: ctypes.CDLL, status: int) -> None:
     if status in _DEVICE_FAILURES:
-        raise TargetError(library.docc_device_error().decode(errors="replace"))
+        raise _DEVICE_FAILURES[status](library.docc_device_error().decode(errors="replace"))

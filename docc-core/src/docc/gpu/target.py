@@ -118,7 +118,7 @@ class GpuTarget(Target):
 
         return build(module, library, linked, self)
 
-    def load(self, library: Path, signature: Signature) -> DeviceProgram:
+    def load(self, library: bytes, signature: Signature) -> DeviceProgram:
         from docc.gpu.program import DeviceProgram
 
         return DeviceProgram(library, signature)

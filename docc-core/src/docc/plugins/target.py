@@ -55,7 +55,7 @@ class Target(ABC):
         intermediate files.
         """
 
-    def load(self, library: Path, signature: Signature) -> Program:
+    def load(self, library: bytes, signature: Signature) -> Program:
         from docc.runtime.program import Program
 
         return Program(library, signature)

@@ -10,6 +10,7 @@ from typing import Any
 
 from docc import errors
 from docc.errors import FormatError, TargetError
+from docc.runtime.loader import load_library
 from docc.runtime.manifest import Bundle
 
 ABI_VERSION = 1
@@ -104,16 +105,10 @@ def find_api(bundle: Bundle, device: str, only: str | None = None) -> Api:
     )
 
 
-_loaded: dict[bytes, ctypes.CDLL] = {}
-"""By content. A library is never unloaded, since its threads may outlive the model."""
-
-
 def _open(bundle: Bundle, file: str) -> Api:
     label, content = f"{bundle.label}/{file}", bundle.library(file)
-    if content not in _loaded:
-        _require_whole(label, content)
-        _loaded[content] = _load(label, content)
-    library = _loaded[content]
+    _require_whole(label, content)
+    library = load_library(content, label)
     exported = hasattr(library, "docc_exported")
     version = c_int64.in_dll(library, "docc_exported").value if exported else 0
     if version != ABI_VERSION:
@@ -136,22 +131,3 @@ def _require_whole(label: str, content: bytes) -> None:
     table, entry, entries = struct.unpack_from("<Q10xHH", content, 40)
     if (needed := table + entry * entries) > len(content):
         raise FormatError(f"{label} is truncated: expected {needed} bytes, found {len(content)}")
-
-
-def _load(label: str, content: bytes) -> ctypes.CDLL:
-    """From a file in memory, which needs no writable folder and which nobody can overwrite."""
-    # Some builds of Python lack os.memfd_create.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"docc", 1)
-    if descriptor < 0:
-        raise TargetError(f"cannot load {label}: {os.strerror(ctypes.get_errno())}")
-    with open(descriptor, "wb") as file:
-        file.write(content)
-        file.flush()
-        # dlopen gives the old library for a path that it has seen, and descriptors are reused.
-        bits = f"{os.fstat(descriptor).st_ino:b}"
-        path = f"/proc/self/fd/{bits.replace('0', '/').replace('1', './')}{descriptor}"
-        try:
-            return ctypes.CDLL(path)
-        except OSError as error:
-            reason = str(error).removeprefix(f"{path}: ")
-            raise TargetError(f"this machine cannot load {label}: {reason}") from None

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_double, c_int, c_int64, c_uint64, c_void_p
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from docc.errors import DivisionByZeroError, DoccError, OutOfRangeError, TargetError
-from docc.runtime.memory import Buffer
+from docc.runtime.loader import load_library
+from docc.runtime.memory import Buffer, Workspaces
 from docc.runtime.signature import Signature
 
 Externs = Callable[[int, list[int]], None]
@@ -42,19 +42,16 @@ class _Call(ctypes.Structure):
 class Program:
     """Calls release the GIL, and any number of them may run at once."""
 
-    def __init__(self, path: Path, signature: Signature) -> None:
+    def __init__(self, library: bytes, signature: Signature) -> None:
         self.signature = signature
-        try:
-            self._library = ctypes.CDLL(str(path))
-        except OSError as error:
-            raise TargetError(f"cannot load {path}: {error}") from None
+        self._library = load_library(library, "the compiled model")
         for name in ("docc_run_workspace", "docc_prepare_workspace"):
             getattr(self._library, name).restype = c_int64
         self._library.docc_fingerprint.restype = c_uint64
         self._library.docc_unsupported.restype = ctypes.c_char_p
         if missing := self._library.docc_unsupported():
-            raise TargetError(f"{path} needs {missing.decode()}, which this machine lacks")
-        self._idle_workspaces: list[Buffer] = []
+            raise TargetError(f"the model needs {missing.decode()}, which this machine lacks")
+        self.workspaces = Workspaces()
 
     def allocate(self, size: int) -> Buffer:
         """Memory of the kind that this program's buffers must be in."""
@@ -92,10 +89,11 @@ class Program:
         if seconds is not None:
             timers = (c_double * len(self.signature.kernels))()
             call.seconds = ctypes.addressof(timers)
-        workspace = self._workspace(self._library.docc_run_workspace(ctypes.byref(call)))
+        size = self._library.docc_run_workspace(ctypes.byref(call))
+        workspace = self.workspaces.take(size, self.allocate)
         call.workspace = workspace.address
         status = self._invoke(self._library.docc_run, call)
-        self._idle_workspaces.append(workspace)
+        self.workspaces.give_back(workspace)
         if raised:
             raise raised.pop()
         _check(status)
@@ -115,14 +113,6 @@ class Program:
 
     def _invoke(self, entry: Callable[..., int], call: ctypes.Structure) -> int:
         return entry(ctypes.byref(call))
-
-    def _workspace(self, size: int) -> Buffer:
-        try:
-            workspace = self._idle_workspaces.pop()
-        except IndexError:
-            return self.allocate(size)
-        # Sizes that creep up, as a key-value cache does, should not allocate on every call.
-        return workspace if workspace.size >= size else self.allocate(size + size // 8)
 
     def _callback(self, externs: Externs, raised: list[BaseException]) -> object:
         counts = dict(self.signature.extern_buffers)

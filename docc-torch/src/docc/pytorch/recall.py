@@ -14,7 +14,6 @@ import itertools
 import logging
 import operator
 import pickle
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,8 @@ import torch
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from docc.compiler.cache import cache_folder, cached, digest
+from docc.compiler.cache import cached, lookup
+from docc.compiler.keys import digest
 from docc.pytorch.importer import Imported
 
 _FILE = "traced.pickle"
@@ -51,11 +51,9 @@ class Shelf:
 
     def recall(self) -> Traced | None:
         for self._variant in itertools.count():
-            path = cache_folder() / f"{self._key}-{self._variant}" / _FILE
-            if not path.exists():
+            if (files := lookup(f"{self._key}-{self._variant}")) is None:
                 break
-            # An entry that a crash has cut short is passed over, like one for other sizes.
-            with suppress(pickle.UnpicklingError, EOFError), path.open("rb") as file:
+            with io.BytesIO(files[_FILE]) as file:
                 conditions = pickle.load(file)
                 example = self._shapes.backed_var_to_val
                 if all(condition.xreplace(example) is sympy.true for condition in conditions):

@@ -17,7 +17,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from docc.compiler.cache import cached, digest
+from docc.compiler.cache import cache_folder, cached
+from docc.compiler.keys import digest
 from docc.compiler.toolchain import Unit
 from docc.gpu import GpuTarget
 
@@ -48,7 +49,9 @@ class StandIn:
         self.target = target
         sources = (file.read_text("utf-8") for file in sorted(_INCLUDE.iterdir()))
         key = digest("stand-in", target.name, target.gpu.name, repr(target.toolchain), *sources)
-        self.library = cached(key, self._build)[0] / _LIBRARY
+        cached(key, self._build)
+        # By its path: libraries open the driver by name, and it keeps its kernels beside itself.
+        self.library = cache_folder() / key / _LIBRARY
         self._loaded = ctypes.CDLL(str(self.library))
         self.panel = Panel.in_dll(self._loaded, "docc_panel")
 
@@ -60,12 +63,16 @@ class StandIn:
     @contextmanager
     def installed(self) -> Iterator[StandIn]:
         """For this process and its children. A library keeps the driver that it has opened."""
-        self._loaded.docc_reset_stand_in()
+        self.reset()
         try:
             with mock.patch.dict(os.environ, self.environment):
                 yield self
         finally:
-            self._loaded.docc_reset_stand_in()
+            self.reset()
+
+    def reset(self) -> None:
+        """Clear the panel, and mend the devices if a kernel has failed."""
+        self._loaded.docc_reset_stand_in()
 
     def _build(self, folder: Path) -> None:
         target, vendor = self.target, self.target.vendor

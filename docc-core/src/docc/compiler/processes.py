@@ -1,0 +1,98 @@
+"""Runs compilers, several at once, so that none outlives an error or a Ctrl-C."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TypeVar
+
+from docc.errors import CompilerError
+from docc.runtime.cpus import available_cpus
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_DISK_TROUBLES = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
+
+# A fork at the moment that a process starts would keep its pipes open, and us waiting on them.
+_starting = threading.RLock()
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)
+
+
+class _Crew:
+    """The processes that the threads of one `in_parallel` have started."""
+
+    def __init__(self) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self.dismissed = False
+
+    def dismiss(self) -> None:
+        with _starting:
+            self.dismissed = True
+            for process in self.processes:
+                _kill(process)
+
+
+_crew: ContextVar[_Crew] = ContextVar("crew")
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map` on a thread for each CPU. An exception stops what they have started with `run`."""
+    crew = _Crew()
+    with ThreadPoolExecutor(available_cpus(), initializer=_crew.set, initargs=(crew,)) as pool:
+        try:
+            return list(pool.map(work, items))
+        finally:
+            crew.dismiss()
+
+
+def run(
+    command: Sequence[str], advice: str, scratch: Path | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Wait for a compiler, which keeps its temporary files in `scratch`.
+
+    `advice` is for when it cannot be started. If it fails for want of disk, that is an OSError.
+    """
+    crew = _crew.get(_Crew())
+    environment = {**os.environ, "LC_ALL": "C", **({"TMPDIR": str(scratch)} if scratch else {})}
+    with _starting:
+        if crew.dismissed:
+            raise CancelledError
+        try:
+            # A group of its own lets one signal reach what it starts in turn: cc1, as and ld.
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=environment,
+                process_group=0,
+            )
+        except OSError as error:
+            raise CompilerError(f"cannot run {command[0]}: {error}. {advice}") from None
+        crew.processes.append(process)
+    with process:
+        try:
+            output, said = (text.decode(errors="replace") for text in process.communicate())
+        finally:
+            _kill(process)
+    for code in _DISK_TROUBLES if process.returncode else ():
+        if os.strerror(code) in said:
+            raise OSError(code, os.strerror(code), scratch and str(scratch))
+    return subprocess.CompletedProcess(command, process.returncode, output, said)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
