@@ -1,5 +1,6 @@
 /* Calls libgomp directly. `#pragma omp` would make Clang load LLVM's own runtime, whose threads
    then fight with PyTorch's for the cores. */
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
@@ -78,21 +79,37 @@ static void start_team(void *shared) {
   GOMP_parallel(join, shared, ((struct docc_shared *)shared)->call->threads, 0);
 }
 
-/* The first thread of a forked child inherits libgomp's list of idle threads but not the threads,
-   and would wait for them for ever. A region nested in another starts threads of its own. */
-static bool is_forked;
-static void note_fork(void) { is_forked = true; }
+/* libgomp keeps idle threads for each thread that has run a region. A forked child inherits the
+   list but not the threads, and would wait for them for ever, in PyTorch's operators as in ours.
+   So they are ended before a fork, and both processes start new ones when they need them. */
+static int (*end_idle_threads)(int how); /* Null before GCC 9. */
+static bool missed_a_fork;
 
-/* The fork may have come before this library was loaded: Linux then shows PF_FORKNOEXEC. */
-__attribute__((constructor)) static void watch_forks(void) {
-  pthread_atfork(NULL, NULL, note_fork);
+static bool may_have_lost_threads(void) { return missed_a_fork && syscall(SYS_gettid) == getpid(); }
+
+static void before_fork(void) {
+  enum { OMP_PAUSE_SOFT = 1 };
+  if (end_idle_threads && !may_have_lost_threads()) end_idle_threads(OMP_PAUSE_SOFT);
+}
+
+static void in_child(void) { missed_a_fork |= !end_idle_threads; }
+
+/* Whether this process was forked before this library was loaded. Without /proc it may have been. */
+static bool was_forked(void) {
+  enum { PF_FORKNOEXEC = 0x40 };
   char line[256] = "", *name_end;
-  unsigned flags = 0;
+  unsigned flags = PF_FORKNOEXEC;
   FILE *file = fopen("/proc/self/stat", "re");
   if (file && fread(line, 1, sizeof line - 1, file) && (name_end = strrchr(line, ')')))
     sscanf(name_end, ") %*c %*d %*d %*d %*d %*d %u", &flags);
   if (file) fclose(file);
-  is_forked = flags & 0x40;
+  return flags & PF_FORKNOEXEC;
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+  end_idle_threads = dlsym(NULL, "omp_pause_resource_all"); /* Null is RTLD_DEFAULT. */
+  missed_a_fork = was_forked();
+  pthread_atfork(before_fork, NULL, in_child);
 }
 #endif
 
@@ -100,7 +117,8 @@ int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel)
   struct docc_shared shared = {call, region};
 #if DOCC_THREADED
   if (parallel && call->threads > 1) {
-    if (is_forked && syscall(SYS_gettid) == getpid()) GOMP_parallel(start_team, &shared, 1, 0);
+    /* A nested region starts threads of its own, instead of waking the idle ones. */
+    if (may_have_lost_threads()) GOMP_parallel(start_team, &shared, 1, 0);
     else start_team(&shared);
     return shared.fault;
   }

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from docc.errors import OutOfMemoryError
 from docc.pytorch.importer import Imported
 from docc.pytorch.weights import PackedWeights
+from docc.runtime.cpus import thread_limit
 from docc.runtime.program import Program
 from docc.sdfg import Container
 from docc.sdfg.symbolic import Symbol, evaluate
@@ -32,7 +34,7 @@ class Runner:
     ) -> None:
         self._label = f"docc::{name}"
         self._host, self._program, self._device = imported.host, program, device
-        self._symbols = imported.symbols
+        self._symbols, self._thread_limit = imported.symbols, thread_limit()
         self._inputs = [slot.index for slot in imported.host.inputs]
         self._weights = PackedWeights(program, imported.sdfg)
         self._layouts = functools.lru_cache(_REMEMBERED_SIZES)(
@@ -47,7 +49,7 @@ class Runner:
 
     def _run(self, args: list[Any]) -> list[Any]:
         host, device = self._host, self._device
-        threads = torch.get_num_threads()
+        threads = min(torch.get_num_threads(), self._thread_limit)
         sizes = [read(args) for read in self._symbols.values()]
         layouts = self._layouts(*sizes)
         slots = host.start(args)
@@ -56,10 +58,16 @@ class Runner:
         inputs = [slots[index] for index in self._inputs]
         addresses = list(map(torch.Tensor.data_ptr, inputs))
         packed = self._weights.current(inputs, addresses, threads)
-        outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for shape, strides, dtype, _ in layouts.outputs
-        ]
+        try:
+            outputs = [
+                torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                for shape, strides, dtype, _ in layouts.outputs
+            ]
+        except RuntimeError as error:
+            if device.type != "cpu":  # Programs catch the error that PyTorch has for a full GPU.
+                raise
+            size = sum(layout.bytes for layout in layouts.outputs)
+            raise OutOfMemoryError(f"cannot allocate {size} bytes on cpu for outputs") from error
         addresses += map(torch.Tensor.data_ptr, outputs)
         addresses += packed.addresses
         externs = functools.partial(self._fall_back, slots, layouts) if host.fallbacks else None

@@ -13,10 +13,13 @@ from __future__ import annotations
 
 import ctypes
 import operator
+import os
 import threading
 import weakref
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -27,6 +30,7 @@ from docc.sdfg.symbolic import evaluate
 
 _HASH_BYTES = 8
 _version = operator.attrgetter("_version")
+_address = torch.Tensor.data_ptr
 
 
 @dataclass(eq=False)
@@ -41,7 +45,8 @@ class _Copy:
 class Binding:
     """The packed buffers of one graph for one set of weights. They live as long as it does."""
 
-    addresses: list[int]
+    addresses: array[int]
+    """A call's list of buffers, with the sources and the packed buffers filled in."""
     copies: list[_Copy]
     regions: ctypes.Array[ctypes.c_int64]
     versions: list[int | None]
@@ -51,6 +56,10 @@ class Binding:
 
 
 _lock = threading.RLock()
+# A forked child must not inherit it from a thread that it lacks.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 _copies: weakref.WeakValueDictionary[tuple[object, ...], _Copy] = weakref.WeakValueDictionary()
 """By recipe and the addresses of the sources, for all graphs."""
 _graphs: weakref.WeakSet[PackedWeights] = weakref.WeakSet()
@@ -71,21 +80,24 @@ def refresh_weights() -> None:
 class PackedWeights:
     """The packed buffers of one graph, for every set of weights that it has met and that lives."""
 
-    def __init__(self, program: Program, sdfg: SDFG) -> None:
+    def __init__(self, program: Program, sdfg: SDFG, slots: Sequence[int]) -> None:
+        """`slots` says where in a call's values each of the SDFG's inputs is."""
         self._program, self._outputs = program, len(sdfg.outputs)
-        self._sources = sorted({i for packed in program.signature.packed for i in packed.sources})
+        self.sources = sorted({i for packed in program.signature.packed for i in packed.sources})
+        self._slots = [slots[i] for i in self.sources]
         inputs = sdfg.inputs
-        self._bytes = [evaluate(inputs[i].bytes, {}) for i in self._sources]
+        self._inputs = len(inputs)
+        self._bytes = [evaluate(inputs[i].bytes, {}) for i in self.sources]
+        self._all_counted = True
         self._bindings: dict[tuple[int, ...], Binding] = {}
         with _lock:
             _graphs.add(self)
 
-    def current(
-        self, inputs: Sequence[torch.Tensor], addresses: list[int], threads: int
-    ) -> Binding:
-        """Packed buffers that match `inputs`. Keep the result while they are in use."""
-        key = tuple([addresses[i] for i in self._sources])
-        versions = _versions([inputs[i] for i in self._sources])
+    def current(self, values: list[Any], threads: int) -> Binding:
+        """Packed buffers that match a call's values. Keep the result while they are in use."""
+        # Each pass over hundreds of weights shows in a small model's time.
+        tensors = [values[slot] for slot in self._slots]
+        key, versions = tuple(map(_address, tensors)), self._versions(tensors)
         binding = self._bindings.get(key)
         if (
             binding is not None
@@ -95,7 +107,7 @@ class PackedWeights:
             return binding
         del binding
         with _lock:
-            self._bindings[key] = fresh = self._bind(key, versions, inputs, addresses, threads)
+            self._bindings[key] = fresh = self._bind(key, versions, tensors, threads)
         return fresh
 
     def forget(self, is_stale: Callable[[Binding], bool]) -> None:
@@ -103,22 +115,31 @@ class PackedWeights:
             if is_stale(binding):
                 self._bindings.pop(key, None)
 
+    def _versions(self, tensors: list[torch.Tensor]) -> list[int | None]:
+        if self._all_counted:
+            try:
+                return list(map(_version, tensors))
+            except RuntimeError:
+                self._all_counted = False
+        return [None if tensor.is_inference() else tensor._version for tensor in tensors]
+
     def _bind(
         self,
         key: tuple[int, ...],
         versions: list[int | None],
-        inputs: Sequence[torch.Tensor],
-        addresses: list[int],
+        tensors: Sequence[torch.Tensor],
         threads: int,
     ) -> Binding:
         spans = [n for span in zip(key, self._bytes, strict=True) for n in span]
         regions = (ctypes.c_int64 * len(spans))(*spans)
         hashes = self._program.fingerprints(regions)
-        storages = [inputs[i].untyped_storage() for i in self._sources]
+        storages = [tensor.untyped_storage() for tensor in tensors]
         stamps = {
             i: (weakref.ref(storages[n]), versions[n], hashes[n * _HASH_BYTES :][:_HASH_BYTES])
-            for n, i in enumerate(self._sources)
+            for n, i in enumerate(self.sources)
         }
+        known = dict(zip(self.sources, key, strict=True))
+        addresses = [known.get(i, 0) for i in range(self._inputs + self._outputs)]
         copies = self._pack(stamps, addresses, threads)
         graph = weakref.ref(self)
 
@@ -126,10 +147,12 @@ class PackedWeights:
             # The collector may run this anywhere, so it takes no lock.
             if (owner := graph()) is not None:
                 owner._bindings.pop(key, None)
+                # Dynamo keeps a graph long after its model is gone.
+                owner._program.workspaces.release()
 
         watches = [weakref.ref(storage, drop) for storage in storages]
-        packed = [copy.buffer.address for copy in copies]
-        return Binding(packed, copies, regions, versions, hashes, watches)
+        addresses += [copy.buffer.address for copy in copies]
+        return Binding(array("Q", addresses), copies, regions, versions, hashes, watches)
 
     def _pack(
         self, stamps: Mapping[int, object], addresses: list[int], threads: int
@@ -157,12 +180,6 @@ class PackedWeights:
             stale.clear()
         if made:
             with torch.profiler.record_function("docc::prepare"):
-                self._program.prepare([*addresses, *[0] * self._outputs, *to_fill], threads)
+                self._program.prepare([*addresses, *to_fill], threads)
             _copies.update(made)
         return copies
-
-
-def _versions(tensors: list[torch.Tensor]) -> list[int | None]:
-    if any(map(torch.Tensor.is_inference, tensors)):
-        return [None if tensor.is_inference() else tensor._version for tensor in tensors]
-    return list(map(_version, tensors))
