@@ -1,0 +1,93 @@
+"""The facts in a report. Times and amounts of work are for one call of the whole model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import PurePath
+
+from docc.sdfg import Origin
+
+
+@dataclass(frozen=True)
+class Array:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    layout: str
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Floor:
+    """The seconds that a kernel's work would take at the machine's best measured rates."""
+
+    arithmetic: float
+    memory: float
+
+    @property
+    def seconds(self) -> float:
+        return max(self.arithmetic, self.memory)
+
+    @property
+    def bound(self) -> str:
+        return "arithmetic" if self.arithmetic > self.memory else "memory"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One step of a graph: generated code, or an operator that runs in the host framework."""
+
+    name: str
+    """Of its function, which equal steps share. A fallback has the operator's name."""
+    algorithm: str
+    origins: tuple[Origin, ...]
+    reads: tuple[Array, ...]
+    """Without the weights."""
+    writes: tuple[Array, ...]
+    seconds: float
+    flops: int
+    bytes: int
+    floor: Floor | None
+    """None for a fallback, and in a branch or a loop, where the amount of work is not known."""
+    listing: str
+    source: str
+    fallback: str | None
+    """Why docc did not compile it."""
+
+    @property
+    def modules(self) -> list[str]:
+        return list(dict.fromkeys(origin.module for origin in self.origins if origin.module))
+
+    @property
+    def path(self) -> list[str]:
+        """The innermost module that holds all of its modules, name by name."""
+        levels = zip(*(module.split(".") for module in self.modules), strict=False)
+        return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+
+    @property
+    def lines(self) -> list[str]:
+        places = (f"{PurePath(o.file).name}:{o.line}" for o in self.origins if o.file)
+        return list(dict.fromkeys(places))
+
+
+@dataclass(frozen=True)
+class GraphRecord:
+    name: str
+    machine: str
+    """The target, and the rates behind the floors."""
+    calls: int
+    kernels: tuple[Kernel, ...]
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    weight_bytes: int
+    packed_bytes: int
+    workspace_bytes: int
+    ending: str = ""
+    """Why the front end stopped the graph before the end of the model."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)

@@ -1,0 +1,56 @@
+"""A report as plain text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tabulate import tabulate
+
+from docc.report import words
+from docc.report.records import GraphRecord, Kernel
+
+if TYPE_CHECKING:
+    from docc.report.report import Report
+
+_HEADINGS = ("#", "time", "floor", "%", "bound", "algorithm", "result", "modules", "line")
+_LONGEST_MODULES = 48
+
+
+def table(report: Report) -> str:
+    lines = [f"{report.title}: {report.summary}"]
+    for graph in report.graphs:
+        lines += ["", *_graph(graph, len(report.graphs) > 1)]
+    lines += ["", *dict.fromkeys(graph.machine for graph in report.graphs)]
+    return "\n".join(map(words.printable, lines)).rstrip()
+
+
+def _graph(graph: GraphRecord, is_one_of_many: bool) -> Iterator[str]:
+    if is_one_of_many or graph.calls > 1:
+        yield f"{graph.name}, {words.counted(graph.calls, 'call')}"
+    if rows := [map(words.printable, _row(n, k)) for n, k in enumerate(graph.kernels)]:
+        alignment = ["right"] * 4 + ["left"] * 5
+        yield from tabulate(rows, _HEADINGS, disable_numparse=True, colalign=alignment).splitlines()
+    for number, kernel in enumerate(graph.kernels):
+        if kernel.fallback is not None:
+            yield f"Fallback {number}: {kernel.name}, because {kernel.fallback}."
+    if graph.ending:
+        yield f"Graph break: {graph.ending}"
+    yield f"Memory: {words.memory(graph)}."
+
+
+def _row(number: int, kernel: Kernel) -> list[str]:
+    floor, share = kernel.floor, words.efficiency(kernel)
+    results = (f"{x} {x.layout}".removesuffix(" row-major") for x in kernel.writes)
+    modules = words.modules(kernel) or f"({words.operators(kernel)})"
+    return [
+        str(number),
+        words.duration(kernel.seconds),
+        words.duration(floor.seconds) if floor else "",
+        "" if share is None else f"{share * 100:.0f}",
+        floor.bound if floor else "",
+        kernel.algorithm,
+        ", ".join(results).replace("float", "f"),
+        modules if len(modules) <= _LONGEST_MODULES else f"{modules[: _LONGEST_MODULES - 1]}…",
+        kernel.lines[0] if kernel.lines else "",
+    ]

@@ -1,0 +1,130 @@
+"""`explain`: compile a model, run it, and report on each kernel."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from docc import plugins
+from docc.compiler.progress import progress, stage
+from docc.errors import OptionError
+from docc.pytorch.backend import graph_name, target_and_device
+from docc.pytorch.importer import Imported
+from docc.pytorch.options import read_options
+from docc.pytorch.runner import Runner
+from docc.pytorch.tracing import Boxed, trace
+
+if TYPE_CHECKING:
+    from docc.report import Recorder, Report
+
+
+@dataclass(frozen=True)
+class _Graph:
+    name: str
+    recorder: Recorder
+    device: torch.device
+    reasons: list[str]
+    ending: str
+
+
+def explain(
+    model: Callable[..., Any],
+    /,
+    *inputs: Any,
+    options: Mapping[str, Any] | None = None,
+    runs: int = 15,
+    **keywords: Any,
+) -> Report:
+    """Report what docc makes of `model(*inputs, **keywords)`, and how long each kernel takes.
+
+    `options` are those of `torch.compile`. The model is called without gradients, once to compile
+    it, `runs` times as it is and `runs` times with timers. As `torch._dynamo.explain` does, this
+    resets Dynamo, so that other compiled models are traced again on their next call.
+    """
+    # Only here, so that loading the backend does not load templates and tables.
+    from docc.report import Machine, Recorder, Report
+
+    if not callable(model):
+        raise OptionError(f"explain takes a module or a function, not {type(model).__name__}")
+    if not isinstance(runs, int) or runs < 1:
+        raise OptionError(f"runs must be an integer from 1 up, not {runs!r}")
+    settings = read_options(options or {})
+    compiler_options = settings.for_compiler()
+    chosen = None if settings.target is None else plugins.find_target(settings.target)
+    model = getattr(model, "_orig_mod", model)
+    owner = getattr(model, "__self__", model)
+    modules = owner.named_modules() if isinstance(owner, torch.nn.Module) else ()
+    names = {id(module): name for name, module in modules}
+    graphs: list[_Graph] = []
+
+    def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        name = graph_name(module)
+
+        def build(imported: Imported, devices: set[torch.device]) -> Boxed:
+            target, device = target_and_device(chosen, devices)
+            recorder = Recorder(imported.sdfg, target, compiler_options)
+            reasons = [call.reason for call in imported.host.fallbacks]
+            graphs.append(_Graph(name, recorder, device, reasons, _ending(module)))
+            return Runner(name, imported, recorder.program, device)
+
+        with progress(f"compiling {name}", "tracing"):
+            return trace(module, examples, build, names)
+
+    # Dynamo keeps a few graphs for each function, and runs it eagerly once they are used up.
+    torch.compiler.reset()
+    try:
+        compiled = torch.compile(model, backend=backend)
+        with torch.no_grad():
+            seconds = _sample(lambda: compiled(*inputs, **keywords), graphs, runs)
+    finally:
+        torch.compiler.reset()
+
+    ran = [graph for graph in graphs if graph.recorder.has_run]
+    weights = sum(graph.recorder.weight_traffic for graph in ran)
+    machines = {
+        g.device: Machine(g.recorder.target, settings.math, g.recorder.threads) for g in ran
+    }
+    records = (
+        g.recorder.record(g.name, machines[g.device], weights, g.reasons, g.ending) for g in ran
+    )
+    return Report(getattr(model, "__qualname__", type(model).__name__), seconds, tuple(records))
+
+
+def _sample(call: Callable[[], object], graphs: list[_Graph], runs: int) -> float:
+    """Let the recorders time `runs` calls, and give the median time of as many without them."""
+
+    def finished() -> float:
+        for device in {graph.device for graph in graphs if graph.device.type != "cpu"}:
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    call()
+    times = []
+    with progress("explaining", ""):
+        for done in range(runs):
+            stage(f"timing run {done + 1} of {runs}")
+            started = finished()
+            call()
+            times.append(finished() - started)
+            with ExitStack() as samples:
+                for graph in graphs:
+                    samples.enter_context(graph.recorder.sample())
+                call()
+    return statistics.median(times)
+
+
+def _ending(module: fx.GraphModule) -> str:
+    """Dynamo's reason for a graph break, and the line that caused it."""
+    cause = getattr(module, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break:
+        return ""
+    places = [f"({PurePath(frame.filename).name}:{frame.lineno})" for frame in cause.user_stack]
+    return " ".join([*cause.reason.strip().splitlines()[:1], *places[-1:]])
