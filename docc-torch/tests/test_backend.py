@@ -113,6 +113,8 @@ def test_either_context_works_outside_or_inside(compiled, context):
     with torch.enable_grad():
         with context():
             compiled(layer).check(x)
+        if context is torch.inference_mode and torch.__version__ < "2.13":
+            pytest.skip("this AOT autograd cannot trace into inference mode, for any backend")
         assert not compiled(context()(lambda x: layer(x)), fullgraph=False).check(x).requires_grad
 
 

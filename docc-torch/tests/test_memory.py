@@ -58,10 +58,12 @@ OUTPUTS = {
     "pooled": lambda x: F.max_pool2d(x, 2),
     "resampled": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
     "normalised": lambda x: (F.layer_norm(x, x.shape[-1:]), x.softmax(1)),
-    "padded": lambda x: (F.pad(x, (1, 1)), F.pad(x, (1, 1, 1, 1), mode="reflect")),
+    "padded": lambda x: F.pad(x, (1, 1)),
     "attended": lambda x: F.scaled_dot_product_attention(x, x, x),
     "joined": lambda x: (torch.cat([x, x], 1), torch.stack([x, x])),
 }
+if torch.__version__ >= "2.13":  # Earlier, tracing itself gets these strides wrong.
+    OUTPUTS["reflected"] = lambda x: F.pad(x, (1, 1, 1, 1), mode="reflect")
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)

@@ -39,7 +39,7 @@ RECALLED = {
 
 @pytest.mark.parametrize("name", RECALLED)
 def test_the_second_time_needs_no_tracing(compiled, traced, name):
-    again = twice(compiled, RECALLED[name], [torch.randn(7, 6)], [torch.randn(9, 8)], dynamic=True)
+    again = twice(compiled, RECALLED[name], [torch.randn(9, 8)], [torch.randn(7, 6)], dynamic=True)
     again.check(torch.randn(12, 10))
     assert len(traced) == 1
     assert [graph["cache_hit"] for graph in again.graphs] == [True]

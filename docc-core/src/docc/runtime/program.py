@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_double, c_int, c_int64, c_uint64, c_void_p
@@ -129,7 +130,8 @@ class Program:
 
 
 def _addresses(buffers: Sequence[int]) -> ctypes.Array[c_void_p]:
-    return (c_void_p * len(buffers))(*buffers)
+    # ctypes converts integers far more slowly than an array does.
+    return (c_void_p * len(buffers)).from_buffer(array.array("Q", buffers))
 
 
 def _check(status: int) -> None:

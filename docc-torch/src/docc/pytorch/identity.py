@@ -118,7 +118,8 @@ def _target(node: fx.Node) -> str:
             return target.name()
     elif node.op == "call_function" and _is_stable(target):
         # Closures share a name, so only the one that the name leads to may stand for it.
-        if getattr(sys.modules.get(target.__module__), target.__name__, None) is target:
+        named = getattr(sys.modules.get(target.__module__), target.__name__, None)
+        if named is target:
             return f"{target.__module__}.{target.__name__}"
     raise _Unstable
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -35,19 +36,25 @@ class Runner:
         self._label = f"docc::{name}"
         self._host, self._program, self._device = imported.host, program, device
         self._symbols, self._thread_limit = imported.symbols, thread_limit()
-        self._inputs = [slot.index for slot in imported.host.inputs]
-        self._weights = PackedWeights(program, imported.sdfg)
+        slots = [slot.index for slot in imported.host.inputs]
+        self._weights = PackedWeights(program, imported.sdfg, slots)
+        bound = set(self._weights.sources)
+        self._unbound = [(n, slot) for n, slot in enumerate(slots) if n not in bound]
+        # A key-value cache is many outputs of one layout, which changes with each call.
+        outputs = [replace(output, name="") for output in imported.sdfg.outputs]
+        kinds = {output: n for n, output in enumerate(dict.fromkeys(outputs))}
+        self._kinds, self._first_output = [kinds[output] for output in outputs], len(slots)
         self._layouts = functools.lru_cache(_REMEMBERED_SIZES)(
-            functools.partial(_Layouts, imported.sdfg.symbols, imported.sdfg.outputs)
+            functools.partial(_Layouts, imported.sdfg.symbols, list(kinds))
         )
 
-    def __call__(self, args: list[Any]) -> list[Any]:
+    def __call__(self, args: Sequence[Any]) -> list[Any]:
         if torch.autograd.profiler._is_profiler_enabled:
             with torch.profiler.record_function(self._label):
                 return self._run(args)
         return self._run(args)
 
-    def _run(self, args: list[Any]) -> list[Any]:
+    def _run(self, args: Sequence[Any]) -> list[Any]:
         host, device = self._host, self._device
         threads = min(torch.get_num_threads(), self._thread_limit)
         sizes = [read(args) for read in self._symbols.values()]
@@ -55,21 +62,23 @@ class Runner:
         slots = host.start(args)
         slots[host.sizes.index] = layouts.sizes
 
-        inputs = [slots[index] for index in self._inputs]
-        addresses = list(map(torch.Tensor.data_ptr, inputs))
-        packed = self._weights.current(inputs, addresses, threads)
+        packed = self._weights.current(slots, threads)
+        addresses = packed.addresses[:]
+        for position, slot in self._unbound:
+            addresses[position] = slots[slot].data_ptr()
+        wanted = [layouts.outputs[kind] for kind in self._kinds]
         try:
             outputs = [
                 torch.empty_strided(shape, strides, dtype=dtype, device=device)
-                for shape, strides, dtype, _ in layouts.outputs
+                for shape, strides, dtype, _ in wanted
             ]
         except RuntimeError as error:
             if device.type != "cpu":  # Programs catch the error that PyTorch has for a full GPU.
                 raise
-            size = sum(layout.bytes for layout in layouts.outputs)
+            size = sum(layout.bytes for layout in wanted)
             raise OutOfMemoryError(f"cannot allocate {size} bytes on cpu for outputs") from error
-        addresses += map(torch.Tensor.data_ptr, outputs)
-        addresses += packed.addresses
+        for position, output in enumerate(outputs, self._first_output):
+            addresses[position] = output.data_ptr()
         externs = functools.partial(self._fall_back, slots, layouts) if host.fallbacks else None
         self._program.run(addresses, sizes, threads, externs)
         return host.finish(slots, outputs)

@@ -31,7 +31,7 @@ from docc.pytorch.places import mark_places
 from docc.pytorch.recall import Shelf, Traced
 from docc.pytorch.scope import fake
 
-Boxed = Callable[[list[Any]], list[Any]]
+Boxed = Callable[[Sequence[Any]], list[Any]]
 Build = Callable[[Imported, set[torch.device]], Boxed]
 """Gets the imported graph and the devices of its tensors, and gives what runs it."""
 
@@ -40,6 +40,9 @@ _mark_dynamic = (
     getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
     or vars(runtime_wrappers)["maybe_mark_dynamic_helper"]  # Its name in torch 2.11.
 )
+
+# torch 2.11 would drop the check that makes `torch.linalg` raise, because it has no result.
+fx.node.has_side_effect(torch.ops.aten._linalg_check_errors.default)
 
 _MERGED = descriptors.ViewBaseAOTInput, descriptors.SyntheticBaseAOTInput
 """Inputs that overlap, one of them mutated, reach the ATen graph as the one tensor behind them."""
@@ -72,7 +75,7 @@ def _shelf_for(module: fx.GraphModule, inputs: Sequence[Any]) -> Shelf | None:
 
 def _direct(run: Boxed, dynamic: dict[int, set[int]]) -> Callable[..., Any]:
     def call(*args: Any) -> list[Any]:
-        outputs = run(list(args))
+        outputs = run(args)
         for position, dimensions in dynamic.items():
             _mark_dynamic(outputs[position], dimensions)
         return outputs
