@@ -20,6 +20,7 @@ from docc.builder.values import Input, Step, Value, leaves, mapped
 from docc.compiler import Options
 from docc.errors import DoccError, GraphError, InputError
 from docc.exporter import Dimension, Interface, Param, compile_bundle
+from docc.kernels.kernel import Kernel
 from docc.plugins.registry import registry
 from docc.runtime import dlpack
 from docc.runtime.tensors import Array, dense, view_of
@@ -76,11 +77,12 @@ class Builder:
             raise GraphError(f"an output needs a name of its own, but got {name!r}")
         self._outputs[name] = value
 
-    def apply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
-        """An operator of your own: `function` takes `docc.ops` tensors, and gives one."""
+    def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """An operator of your own: a C kernel, or a function from `docc.ops` tensors to one."""
         name = re.sub(r"\W", "", getattr(function, "__name__", "apply"), flags=re.ASCII)
-        result: Value = self._record(name, Operator(function), *args, **kwargs)
-        return result
+        count = len(function.signature.outputs) if isinstance(function, Kernel) else 1
+        results = None if count == 1 else lambda *_, **__: count
+        return self._record(name, Operator(function, results=results), *args, **kwargs)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in OPERATORS:

@@ -18,7 +18,7 @@ from docc.codegen.loops import Function, Handle, intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task, task_of, with_symbols
 from docc.passes.memory import plan_memory
 from docc.sdfg.dtypes import boolean, float64, int32, int64
-from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, positions
+from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, Native, positions
 from docc.sdfg.printer import print_node
 from docc.sdfg.scalar import Expr, cast, const, index, op
 from docc.sdfg.symbolic import Extreme, Poly, Quotient, Size, Symbol, terms
@@ -162,7 +162,7 @@ class _Entry:
                 self._control(frame, node)
         self._launch(waiting)
 
-    def _control(self, frame: _Frame, node: Extern | Branch | Loop) -> None:
+    def _control(self, frame: _Frame, node: Extern | Native | Branch | Loop) -> None:
         def nested(which: int) -> None:
             inner, names = node.bindings[which]
             passed = zip(inner.arguments, names, strict=True)
@@ -179,6 +179,9 @@ class _Entry:
                 self._check(
                     intrinsic("docc_extern", CALL, node.index, *buffers or [0], dtype=int32)
                 )
+            case Native():
+                buffers = [frame.addresses[name] for name in (*node.reads, *node.writes)]
+                self._check(intrinsic("docc_native", Handle(node.name, ""), *buffers, dtype=int32))
             case Branch():
                 with self.body.when(flag(node.reads[0])):
                     nested(0)

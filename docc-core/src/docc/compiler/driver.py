@@ -14,6 +14,7 @@ from docc.codegen.host import Module, generate_module
 from docc.compiler.cache import Files, cached
 from docc.compiler.debug import Debugger
 from docc.compiler.keys import digest
+from docc.compiler.natives import native_units
 from docc.compiler.options import Options
 from docc.compiler.progress import progress, stage
 from docc.compiler.toolchain import Unit
@@ -191,6 +192,7 @@ def _build(lowered: Lowered, target: Target, linked: Sequence[Linked], folder: P
     unused = tuple(position for name, position in inputs.items() if name not in read)
     signature = Signature(packed, unused, module.kernels, module.extern_buffers)
     units = [unit for extra in linked for unit in extra.units(signature)]
+    units += native_units(sdfg, target)
     source = target.build(module, folder / "library.so", units)
     (folder / "signature.json").write_text(json.dumps(asdict(signature)), "utf-8")
     (folder / "sdfg.txt").write_text(lowered.listing, "utf-8")

@@ -78,7 +78,7 @@ class Registry:
         offered = list(getattr(module, "docc_targets", tuple)())
         for target in offered:
             _check_target(target)
-        # pluggy keeps the part of a plugin that it has read before a fault, so this one tries first.
+        # pluggy keeps what it has read of a plugin before a fault, so another manager goes first.
         trial = pluggy.PluginManager("docc")
         trial.add_hookspecs(hooks)
         trial.register(module, plugin.name)
@@ -146,7 +146,7 @@ def _installed(wanted: str) -> str:
 def _check_version(version: object) -> None:
     if type(version) is not int:
         raise TargetError(
-            f"it does not say which plugin API it is for. Its module needs `docc_api = {API_VERSION}`."
+            f"it names no version of the plugin API. Its module needs `docc_api = {API_VERSION}`."
         )
     if version != API_VERSION:
         age, fix = ("old", "it") if version < API_VERSION else ("new", "docc-core")

@@ -13,7 +13,7 @@ import numpy as np
 
 from docc.errors import DivisionByZeroError, GraphError, OutOfRangeError
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import SDFG, Branch, Container, Extern, Library, Loop, Map, Node
+from docc.sdfg.nodes import SDFG, Branch, Container, Extern, Library, Loop, Map, Native, Node
 from docc.sdfg.primitives import FAULTING, PRIMITIVES, Array, convert
 from docc.sdfg.scalar import Const, Index, Lookup, Memlet, Op, Reduce
 from docc.sdfg.symbolic import Axis, Sym, Symbol, evaluate
@@ -76,6 +76,8 @@ class _Machine:
                 if self.externs is None:
                     raise GraphError(f"the interpreter was given no way to call {node.name}")
                 results = self.externs(node.index, inputs)
+            case Native():
+                raise GraphError(f"the interpreter cannot run the C function {node.name}")
             case Branch():
                 results = self._nested(node.then if inputs[0] else node.otherwise, inputs[1:])
             case Loop():

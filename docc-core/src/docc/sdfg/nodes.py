@@ -6,6 +6,7 @@
     Node      = Map(axes, target, value, update)        target = value, for all values of the axes
               | Library(axes, target, value, operation, operands: Field*)
               | Extern(inputs, outputs, name, index)    a call that leaves docc
+              | Native(inputs, outputs, name, source)   a call of a user's C function
               | Branch(inputs, outputs, condition, then: SDFG, otherwise: SDFG)
               | Loop(inputs, outputs, condition: SDFG, step: SDFG)
 
@@ -118,6 +119,10 @@ class Origin:
     line: int = 0
 
 
+REARRANGE = "rearrange"
+"""The operator in the origin of a map that only lays out an operand as a plan wants it."""
+
+
 @dataclass(frozen=True)
 class Computation:
     """A node that gives each element of its target a value."""
@@ -126,7 +131,7 @@ class Computation:
     target: Memlet
     value: Expr
     origin: tuple[Origin, ...] = field(default=(), kw_only=True, compare=False)
-    """The operators that went into this node."""
+    """The operators that went into this node. A library node's own comes first."""
 
     @property
     def shape(self) -> Shape:
@@ -247,6 +252,18 @@ class Extern(Call):
 
 
 @dataclass(frozen=True)
+class Native(Call):
+    """Calls `int name(void **buffers)`, which has no effect but on its outputs, and gives a status.
+
+    `source` defines it, and is linked in. The name ends in a hash of the source and the flags.
+    """
+
+    name: str
+    source: str = field(repr=False)
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Branch(Call):
     """The first input is a bool. It picks the SDFG that turns the others into the outputs."""
 
@@ -289,7 +306,7 @@ class Loop(Call):
         return replace(self, condition=change(self.condition), step=change(self.step))
 
 
-Node: TypeAlias = Map | Library | Extern | Branch | Loop
+Node: TypeAlias = Map | Library | Extern | Native | Branch | Loop
 
 
 @dataclass(frozen=True, eq=False, repr=False)

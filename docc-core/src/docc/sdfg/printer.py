@@ -6,7 +6,18 @@ from collections import Counter
 from collections.abc import Iterator
 from textwrap import indent
 
-from docc.sdfg.nodes import SDFG, Call, Computation, Container, Extern, Field, Library, Map, Node
+from docc.sdfg.nodes import (
+    SDFG,
+    Call,
+    Computation,
+    Container,
+    Extern,
+    Field,
+    Library,
+    Map,
+    Native,
+    Node,
+)
 from docc.sdfg.scalar import Expr, Op, Reduce, Var
 from docc.sdfg.symbolic import Axis, Symbol, dense_strides
 from docc.sdfg.terms import replace_terms, walk
@@ -22,9 +33,8 @@ def print_sdfg(sdfg: SDFG) -> str:
 
 def print_node(node: Node) -> str:
     if isinstance(node, Call):
-        kind = (
-            f"extern {node.index} {node.name}" if isinstance(node, Extern) else type(node).__name__
-        )
+        kind = type(node).__name__ + (f" {node.index}" if isinstance(node, Extern) else "")
+        kind += f" {node.name}" if isinstance(node, Extern | Native) else ""
         head = f"{', '.join(node.writes)} = {kind.lower()}({', '.join(node.reads)})".lstrip(" =")
         return "\n".join([head, *(indent(print_sdfg(inner), "  ") for inner, _ in node.bindings)])
     lines = list(_tasklet(node))

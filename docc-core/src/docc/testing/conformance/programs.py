@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -78,7 +79,7 @@ class Draft:
         """With `rows`, which name the first dimension, each element is judged by its own size."""
         self.graph.store(tensor.field, Role.OUTPUT, dense_strides(tensor.shape, order))
         tolerance = 0 if exact else TOLERANCES.get(tensor.dtype.name, 0)
-        self.judges.append((self._case, lambda *arrays: _compare(*arrays, tolerance, rows)))
+        self.judges.append((self._case, partial(_compare, tolerance=tolerance, rows=rows)))
 
     def _declare(
         self,
@@ -123,9 +124,9 @@ class Programs(Suite):
         draft.graph.symbols += self._sizes[0]
         for name in names:
             draft.begin(name)
-            results = self._writers[name](draft)
-            for result in [results] if isinstance(results, Tensor) else results or ():
-                draft.output(result)
+            given = self._writers[name](draft)
+            for tensor in [given] if isinstance(given, Tensor) else given or ():
+                draft.output(tensor)
         sdfg = draft.graph.finish()
         compiled = compile_sdfg(sdfg, target, self._options)
         failures: Failures = {}

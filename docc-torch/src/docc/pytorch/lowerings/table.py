@@ -24,7 +24,7 @@ prims: Any = torch.ops.prims
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, name): d for name, d in dtypes.DTYPES.items()}
 
 # These say where and how a result is kept. That is the importer's business, not the operator's.
-_PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
+PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ def lower(
 
 def _arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
     for position, formal in enumerate(op._schema.arguments):
-        if formal.name in _PLACEMENT:
+        if formal.name in PLACEMENT:
             continue
         given = position < len(args)
         value = args[position] if given else kwargs.get(formal.name, formal.default_value)
