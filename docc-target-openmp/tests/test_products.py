@@ -168,7 +168,7 @@ def test_bfloat16_is_multiplied_in_pairs_where_the_cpu_can(program, depth):
 @pytest.mark.parametrize("seed", range(3))
 def test_narrow_groups_are_joined(program, seed):
     random = Random(seed)
-    for groups, channels, columns in [(8, 4, 4), (6, 3, 2), (4, 8, 1)]:
+    for groups, channels, columns in [(8, 4, 4), (6, 3, 2), (8, 2, 1)]:
         steps = random_steps(random)
         add_conv(program, random, groups * channels, groups * columns, groups, [3, 2], **steps)
     assert not re.search("columns=[124],", program.check())

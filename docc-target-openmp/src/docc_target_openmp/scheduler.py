@@ -43,7 +43,7 @@ class CpuScheduler(Scheduler):
         return Kernel(function, writer.scratch_bytes, writer.parallel)
 
     def launch(self, body: Body, launches: Sequence[Launch]) -> Expr:
-        region = host_body(self.symbols)
+        region = host_body(self.symbols, launches)
         leads = intrinsic("docc_leads", TEAM, dtype=boolean)
         for launch, following in itertools.zip_longest(launches, launches[1:]):
             if launch.kernel.scratch != 0:

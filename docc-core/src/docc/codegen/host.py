@@ -22,6 +22,7 @@ from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, Native, po
 from docc.sdfg.printer import print_node
 from docc.sdfg.scalar import Expr, cast, const, index, op
 from docc.sdfg.symbolic import Extreme, Poly, Quotient, Size, Symbol, terms
+from docc.sdfg.terms import free
 
 CALL = Handle("call", "const docc_call *")
 
@@ -73,11 +74,16 @@ class Module:
         return tuple(step.name for step in self.steps if step.function is not None)
 
 
-def host_body(symbols: Sequence[Symbol]) -> Body:
-    """The start of a function that has `CALL` among its parameters."""
+def host_body(symbols: Sequence[Symbol], launches: Sequence[Launch] | None = None) -> Body:
+    """The start of a function that has `CALL` among its parameters.
+
+    With `launches`, it reads only the sizes that they need: `docc_prepare` is given none.
+    """
     body = Body()
+    needed = {v for x in launches or () for term in (*x.arguments, x.scratch) for v in free(term)}
     for position, symbol in enumerate(symbols):
-        body.add(loops.Let(symbol, intrinsic("docc_size", CALL, position, dtype=int64)))
+        if launches is None or symbol in needed:
+            body.add(loops.Let(symbol, intrinsic("docc_size", CALL, position, dtype=int64)))
     return body
 
 
