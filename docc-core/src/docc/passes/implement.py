@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from docc.passes.layout import choose_layouts
 from docc.passes.usage import constants
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import SDFG, Field, Library, Operation
+from docc.sdfg.nodes import REARRANGE, SDFG, Field, Library, Operation
 from docc.sdfg.scalar import memlets
 from docc.sdfg.symbolic import Size, Symbol
 from docc.sdfg.terms import free
@@ -83,12 +83,13 @@ def implement_library_nodes(sdfg: SDFG, planner: Planner, choose: Chooser, fast_
 def _follow(plan: Plan, node: Library, graph: Graph) -> None:
     """Apply the plan, and note it on the planned nodes that it adds."""
     start = len(graph.body)
+    graph.origin = tuple(replace(origin, operator=REARRANGE) for origin in node.origin[:1])
     plan.apply(graph)
     name = f"{type(node.operation).__name__.lower()}: {plan.name}"
     products = plan.products or node.operation.products(node.shape, *node.operands)
     for position, added in enumerate(graph.body[start:], start):
         if isinstance(added, Library) and not _is_open(added):
-            graph.body[position] = replace(added, plan=name, products=products)
+            graph.body[position] = replace(added, origin=node.origin, plan=name, products=products)
             products = 0
 
 

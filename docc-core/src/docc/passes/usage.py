@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from docc.sdfg.nodes import SDFG, Call, Computation, Library, Map, Node, Origin, Role, positions
+from docc.sdfg.nodes import (
+    REARRANGE,
+    SDFG,
+    Call,
+    Computation,
+    Library,
+    Map,
+    Node,
+    Origin,
+    Role,
+    positions,
+)
 from docc.sdfg.symbolic import Symbol
 from docc.sdfg.terms import free
 
@@ -71,4 +82,9 @@ def _is_static(*sizes: object) -> bool:
 
 
 def joined_origin(first: Map | Library, second: Map | Library) -> tuple[Origin, ...]:
-    return tuple(dict.fromkeys(first.origin + second.origin))
+    origins = (
+        second.origin + first.origin
+        if isinstance(second, Library)
+        else first.origin + second.origin
+    )
+    return tuple(dict.fromkeys([o for o in origins if o.operator != REARRANGE] or origins))

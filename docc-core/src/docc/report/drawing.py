@@ -12,7 +12,7 @@ from docc.report.records import Array, GraphRecord, Kernel
 BOX, PITCH = 44, 70
 """In pixels: the height of a node, and from the top of one to the next."""
 _LANE, _WIDEST_GUTTER, _BEND = 12, 150, 6
-_DEEPEST = 6
+_DEEPEST = 8
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ def module_spans(kernels: Sequence[Kernel]) -> list[list[Span]]:
     """The rows of a flame chart, from the outermost modules inwards."""
     starts = itertools.accumulate((kernel.seconds for kernel in kernels), initial=0.0)
     steps = [
-        Span(tuple(k.path), start, k.seconds) for k, start in zip(kernels, starts, strict=False)
+        Span(tuple(filter(None, k.module.split("."))), start, k.seconds)
+        for k, start in zip(kernels, starts, strict=False)
     ]
 
     def row(depth: int) -> Iterator[Span]:

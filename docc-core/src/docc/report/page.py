@@ -46,7 +46,7 @@ def page(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"duration": words.duration, "amount": words.amount}
-    for function in (_family, _groups, _places, _place, _code):
+    for function in (_family, _families, _groups, _places, _place, _code):
         environment.filters[function.__name__.lstrip("_")] = function
     template = environment.get_template("page.html")
     return template.render(report=report, words=words, drawing=drawing)
@@ -55,6 +55,13 @@ def page(report: Report) -> str:
 def _family(kernel: Kernel) -> str:
     name = kernel.algorithm.partition(":")[0]
     return name if name in _COLOURED else "other"
+
+
+def _families(graph: GraphRecord) -> list[tuple[str, float]]:
+    seconds: dict[str, float] = defaultdict(float)
+    for kernel in graph.kernels:
+        seconds[_family(kernel)] += kernel.seconds
+    return sorted(seconds.items(), key=lambda item: -item[1])
 
 
 def _groups(graph: GraphRecord) -> list[Group]:

@@ -113,6 +113,7 @@ class Recorder:
         run, whole, sizes = self._lowered.run, self._lowered.whole, self._calls[-1]
         arrays = dict(_arrays(run, sizes, {}, ""))
         functions = {match[1]: match[0] for match in _FUNCTION.finditer(self._compiled.source)}
+        unconditional = set(map(id, run.body))
         medians = map(statistics.median, zip(*self._samples, strict=True))
 
         def kernel(step: Step, seconds: float) -> Kernel:
@@ -129,7 +130,7 @@ class Recorder:
             flops, size, floor = self._work(node, step.sdfg, machine, all_weights)
             used = reversed(with_callees([step.function]))
             source = "\n\n".join(functions[f.name] for f in used if f.name in functions)
-            known = floor if step.sdfg is run and node in run.body else None
+            known = floor if id(node) in unconditional else None
             rest = print_node(node), source, None
             return Kernel(
                 step.function.name, work.algorithm(node), *facts, flops, size, known, *rest
@@ -142,7 +143,6 @@ class Recorder:
         )
         return GraphRecord(
             name,
-            str(machine),
             len(self._calls),
             kernels,
             inputs,
@@ -190,10 +190,10 @@ def _arrays(
                 prefix + name, container.dtype.name, shape, _layout(shape, strides)
             )
         yield (sdfg, name), arrays.setdefault(name, None)
-    for node in sdfg.body:
-        for inner, names in node.bindings if isinstance(node, Call) else ():
-            given = {c.name: arrays[name] for c, name in zip(inner.arguments, names, strict=True)}
-            yield from _arrays(inner, sizes, given, f"{inner.name}.")
+    bindings = (each for node in sdfg.body if isinstance(node, Call) for each in node.bindings)
+    for number, (inner, names) in enumerate(bindings):
+        given = {c.name: arrays[name] for c, name in zip(inner.arguments, names, strict=True)}
+        yield from _arrays(inner, sizes, given, f"{prefix}sdfg{number}.")
 
 
 def _layout(shape: Sequence[int], strides: Sequence[int]) -> str:

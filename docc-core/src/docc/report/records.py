@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import PurePath
 
 from docc.sdfg import Origin
@@ -62,10 +61,9 @@ class Kernel:
         return list(dict.fromkeys(origin.module for origin in self.origins if origin.module))
 
     @property
-    def path(self) -> list[str]:
-        """The innermost module that holds all of its modules, name by name."""
-        levels = zip(*(module.split(".") for module in self.modules), strict=False)
-        return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+    def module(self) -> str:
+        """The one whose time this counts as: that of its first operator."""
+        return self.origins[0].module if self.origins else ""
 
     @property
     def lines(self) -> list[str]:
@@ -76,8 +74,6 @@ class Kernel:
 @dataclass(frozen=True)
 class GraphRecord:
     name: str
-    machine: str
-    """The target, and the rates behind the floors."""
     calls: int
     kernels: tuple[Kernel, ...]
     inputs: tuple[Array, ...]

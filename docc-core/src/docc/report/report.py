@@ -21,6 +21,8 @@ class Report:
     seconds: float
     """For a whole call of the model, with Python's share and without the kernels' timers."""
     graphs: tuple[GraphRecord, ...]
+    machines: tuple[str, ...]
+    """For each device, the target and the rates behind the floors."""
 
     @property
     def kernels(self) -> list[Kernel]:

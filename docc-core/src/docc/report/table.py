@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -14,14 +15,15 @@ if TYPE_CHECKING:
     from docc.report.report import Report
 
 _HEADINGS = ("#", "time", "floor", "%", "bound", "algorithm", "result", "modules", "line")
-_LONGEST_MODULES = 48
+_LONGEST_MODULES = 44
+"""Past this many characters, only the first is named."""
 
 
 def table(report: Report) -> str:
     lines = [f"{report.title}: {report.summary}"]
     for graph in report.graphs:
         lines += ["", *_graph(graph, len(report.graphs) > 1)]
-    lines += ["", *dict.fromkeys(graph.machine for graph in report.graphs)]
+    lines += ["", *report.machines]
     return "\n".join(map(words.printable, lines)).rstrip()
 
 
@@ -39,18 +41,30 @@ def _graph(graph: GraphRecord, is_one_of_many: bool) -> Iterator[str]:
     yield f"Memory: {words.memory(graph)}."
 
 
+def _modules(kernel: Kernel) -> str:
+    """Code outside any submodule is known by its operators."""
+    if not kernel.modules:
+        return (
+            f"({textwrap.shorten(words.operators(kernel), _LONGEST_MODULES, placeholder=' ...')})"
+        )
+    first, *others = kernel.modules
+    text = words.modules(kernel)
+    return f"{first} +{len(others)}" if others and len(text) > _LONGEST_MODULES else text
+
+
 def _row(number: int, kernel: Kernel) -> list[str]:
     floor, share = kernel.floor, words.efficiency(kernel)
-    results = (f"{x} {x.layout}".removesuffix(" row-major") for x in kernel.writes)
-    modules = words.modules(kernel) or f"({words.operators(kernel)})"
+    results = (
+        f"{str(x).replace(' ', '')} {x.layout}".removesuffix(" row-major") for x in kernel.writes
+    )
     return [
         str(number),
         words.duration(kernel.seconds),
         words.duration(floor.seconds) if floor else "",
         "" if share is None else f"{share * 100:.0f}",
-        floor.bound if floor else "",
-        kernel.algorithm,
-        ", ".join(results).replace("float", "f"),
-        modules if len(modules) <= _LONGEST_MODULES else f"{modules[: _LONGEST_MODULES - 1]}…",
+        floor.bound if floor else "fallback" if kernel.fallback else "",
+        words.operator(kernel.name) if kernel.fallback else kernel.algorithm,
+        ", ".join(results),
+        _modules(kernel),
         kernel.lines[0] if kernel.lines else "",
     ]

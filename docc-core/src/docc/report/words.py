@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import takewhile
 
 from docc.report.records import GraphRecord, Kernel
 
@@ -10,7 +11,7 @@ from docc.report.records import GraphRecord, Kernel
 def duration(seconds: float) -> str:
     if seconds < 0.9995e-3:
         return f"{seconds * 1e6:.{1 if seconds < 1e-5 else 0}f} µs"
-    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
+    return f"{seconds * 1e3:#.3g}".rstrip(".") + " ms" if seconds < 0.9995 else f"{seconds:.2f} s"
 
 
 def amount(value: float, unit: str) -> str:
@@ -18,7 +19,7 @@ def amount(value: float, unit: str) -> str:
         if value < 999.5:
             return f"{value:.3g} {prefix}{unit}"
         value /= 1000
-    return f"{value:.3g} T{unit}"
+    return f"{value:.4g} T{unit}"
 
 
 def counted(number: int, noun: str) -> str:
@@ -32,7 +33,8 @@ def efficiency(kernel: Kernel) -> float | None:
 
 def modules(kernel: Kernel) -> str:
     """As in "layer1.0.{conv1, bn1, relu}"."""
-    path = ".".join(kernel.path)
+    levels = zip(*(module.split(".") for module in kernel.modules), strict=False)
+    path = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
     inner = [name.removeprefix(path).lstrip(".") for name in kernel.modules if name != path]
     if len(inner) < 2:
         return ".".join(filter(None, [path, *inner]))

@@ -92,10 +92,13 @@ def explain(
     machines = {
         g.device: Machine(g.recorder.target, settings.math, g.recorder.threads) for g in ran
     }
-    records = (
+    records = tuple(
         g.recorder.record(g.name, machines[g.device], weights, g.reasons, g.ending) for g in ran
     )
-    return Report(getattr(model, "__qualname__", type(model).__name__), seconds, tuple(records))
+    title = getattr(model, "__name__", None) if owner is model else None
+    return Report(
+        title or type(owner).__name__, seconds, records, tuple(map(str, machines.values()))
+    )
 
 
 def _sample(call: Callable[[], object], graphs: list[_Graph], runs: int) -> float:
