@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from docc.codegen.body import Body
 from docc.codegen.tasks import write_result
 from docc.passes.implement import Plan, Planned, Site
-from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import Field, Library
+from docc.sdfg import Field, Graph, Library
 from docc.sdfg.operations import Matmul
 from docc.sdfg.scalar import Expr, const, guarded, widen, within
 from docc.sdfg.symbolic import Size, ceil_div, smaller

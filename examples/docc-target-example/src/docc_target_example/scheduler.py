@@ -8,8 +8,8 @@ from docc.codegen.host import CALL, Scheduler
 from docc.codegen.loops import intrinsic
 from docc.codegen.serial import write_serial_map
 from docc.codegen.tasks import Kernel, Launch, Task
+from docc.sdfg import Map
 from docc.sdfg.dtypes import float64, int32
-from docc.sdfg.nodes import Map
 from docc.sdfg.scalar import Expr, Var, const
 from docc_target_example.matmul import write_matmul
 

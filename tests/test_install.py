@@ -1,0 +1,131 @@
+"""Builds each package, and installs it in a clean environment outside the checkout.
+
+This needs pytest, pip, build and hatchling, and no docc. It runs in the order written.
+"""
+
+import os
+import subprocess
+import sys
+import tarfile
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = {path.name: path for path in (*ROOT.glob("docc-*"), *ROOT.glob("examples/docc-*"))}
+PACKAGES = {name: path for name, path in PACKAGES.items() if (path / "pyproject.toml").exists()}
+TORCH = os.environ.get("DOCC_TEST_TORCH", "torch")
+"""A requirement that picks the release, such as torch==2.13.0."""
+
+IMPORT_ALL = """
+import importlib, importlib.metadata, sys
+files = [f for f in importlib.metadata.files(sys.argv[1]) if f.suffix == ".py"]
+for file in files:
+    if file.name not in ("__main__.py", "fixtures.py"):  # The fixtures need pytest.
+        importlib.import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
+assert files
+"""
+BUILD = """
+import sys
+from docc.builder import Builder
+b = Builder()
+b.output(b.sqrt(b.input("x", [4])))
+b.build(sys.argv[1]).save("model")
+"""
+QUICKSTART = """
+import torch
+
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Linear(6, 2)).eval()
+compiled = torch.compile(model, backend="docc", options={"fallback": "error"})
+x = torch.randn(1, 3, 8, 8)
+with torch.no_grad():
+    torch.testing.assert_close(compiled(x), model(x))
+
+import docc.pytorch
+from docc.runtime import GraphExecutor
+
+docc.pytorch.export(model, x, "quickstart")
+torch.testing.assert_close(torch.from_dlpack(GraphExecutor("quickstart", "cpu")(x)[0]), model(x))
+"""
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """`build` makes each wheel from its sdist."""
+    folder = tmp_path_factory.mktemp("dist")
+    for package in PACKAGES.values():
+        command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, package]
+        subprocess.run(command, check=True)
+    return folder
+
+
+class Environment:
+    def __init__(self, folder, dist):
+        self.folder, self.dist = folder, dist
+        venv.create(folder / "venv", symlinks=True)
+
+    def pip(self, *arguments):
+        python = self.folder / "venv/bin/python"
+        command = [sys.executable, "-m", "pip", "--python", python, "-q", *arguments]
+        subprocess.run(command, check=True, cwd=self.folder)
+
+    def install(self, *requirements):
+        self.pip("install", "--no-compile", "--find-links", self.dist, *requirements)
+
+    def run(self, program, *arguments):
+        variables = {**os.environ, "DOCC_CACHE_DIR": str(self.folder / "cache"), "PYTHONPATH": ""}
+        command = [self.folder / "venv/bin" / program, *arguments]
+        return subprocess.check_output(command, cwd=self.folder, env=variables, text=True)
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory, dist):
+    return Environment(tmp_path_factory.mktemp("clean"), dist)
+
+
+@pytest.mark.parametrize("name", sorted(PACKAGES))
+def test_the_wheel_and_the_sdist_hold_each_file(dist, name):
+    source = PACKAGES[name] / "src"
+    paths = [path.relative_to(source) for path in source.rglob("*") if path.is_file()]
+    files = {str(path) for path in paths if "__pycache__" not in path.parts}
+    (wheel,), (sdist,) = (dist.glob(f"{name.replace('-', '_')}-*.{end}") for end in ("whl", "gz"))
+    with zipfile.ZipFile(wheel) as archive:
+        assert {file for file in archive.namelist() if ".dist-info/" not in file} == files
+    with tarfile.open(sdist) as archive:
+        assert {file.partition("/src/")[2] for file in archive.getnames()} >= files
+
+    # `docc` is a namespace, so each package in it needs a marker of its own.
+    depth = 2 if (source / "docc").exists() else 1
+    tops = {Path(*Path(file).parts[:depth]) for file in files}
+    assert {str(top / "py.typed") for top in tops} - files == set()
+
+
+def test_core_alone(clean):
+    clean.install("docc-core")
+    clean.run("python", "-c", IMPORT_ALL, "docc-core")
+    assert "Install docc-target-openmp" in clean.run("docc", "targets")
+
+
+# Last comes the one target whose dependencies stay behind.
+@pytest.mark.parametrize("target", ["openmp", "example", "rocm:gfx942", "cuda:sm_90"])
+def test_a_target_alone(clean, target):
+    name = target.partition(":")[0]
+    clean.install(package := f"docc-target-{name}")
+    try:
+        clean.run("python", "-c", IMPORT_ALL, package)
+        listing = clean.run("docc", "targets")
+        assert f"{name} ({package} " in listing and "problem:" not in listing
+        clean.run("python", "-c", BUILD, target)
+        assert (clean.folder / "model" / f"{name}.so").exists()
+    finally:
+        clean.pip("uninstall", "--yes", package)
+
+
+def test_the_quickstart(clean):
+    clean.pip("uninstall", "--yes", "docc-core")
+    clean.install("docc-torch[cuda]", TORCH)
+    clean.run("python", "-c", QUICKSTART)
+    clean.run("python", "-c", IMPORT_ALL, "docc-torch")
+    assert "cuda (docc-target-cuda " in clean.run("docc", "targets")
