@@ -71,6 +71,15 @@ def test_numbers_that_vary_and_a_branch(smooth, compiled):
         run.check(torch.rand(2, 5) + 1, rate)
 
 
+def test_explain_times_it_among_the_others(smooth, monkeypatch):
+    for rate in ("peak", "bandwidth"):
+        monkeypatch.setattr(f"docc.report.Machine.{rate}", lambda *_: 1e9)
+    kernels = docc.pytorch.explain(Model(smooth), torch.randn(200, 3, 4), runs=1).kernels
+    (own,) = (kernel for kernel in kernels if kernel.algorithm == "C kernel")
+    assert own.seconds > 0 and "smooth(" in own.source and own.floor is None
+    assert kernels[0].modules == ["linear"] and set(kernels[-1].reads) <= set(own.writes)
+
+
 def test_an_export(smooth, tmp_path):
     model, shapes = Model(smooth), [{0: torch.export.Dim("batch")}]
     docc.pytorch.export(model, torch.randn(2, 3, 4), tmp_path, dynamic_shapes=shapes)

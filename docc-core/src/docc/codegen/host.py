@@ -51,12 +51,15 @@ class Step:
     """A kernel or an extern of `docc_run`, with the node that it stands for."""
 
     sdfg: SDFG
-    node: Map | Library | Extern
+    node: Map | Library | Extern | Native
     function: Function | None
+    """What was generated for it."""
 
     @property
     def name(self) -> str:
-        assert self.function is not None and not isinstance(self.node, Extern)
+        if isinstance(self.node, Extern | Native):
+            return self.node.name
+        assert self.function is not None
         operators = dict.fromkeys(origin.operator for origin in self.node.origin)
         return f"{self.function.name} {list(self.node.shape)} {' '.join(operators)}"
 
@@ -71,7 +74,7 @@ class Module:
     @property
     def kernels(self) -> tuple[str, ...]:
         """What each timer of `docc_run` measures."""
-        return tuple(step.name for step in self.steps if step.function is not None)
+        return tuple(step.name for step in self.steps if not isinstance(step.node, Extern))
 
 
 def host_body(symbols: Sequence[Symbol], launches: Sequence[Launch] | None = None) -> Body:
@@ -187,7 +190,9 @@ class _Entry:
                 )
             case Native():
                 buffers = [frame.addresses[name] for name in (*node.reads, *node.writes)]
-                self._check(intrinsic("docc_native", Handle(node.name, ""), *buffers, dtype=int32))
+                self.steps.append(Step(frame.sdfg, node, None))
+                timer, name = next(self.timers) if self.timed else -1, Handle(node.name, "")
+                self._check(intrinsic("docc_native", CALL, timer, name, *buffers, dtype=int32))
             case Branch():
                 with self.body.when(flag(node.reads[0])):
                     nested(0)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from docc.sdfg import SDFG, Call, Container, Extern, Library, Node, Role
+from docc.sdfg import SDFG, Call, Container, Extern, Library, Native, Node, Role
 from docc.sdfg.printer import print_node
 from docc.sdfg.symbolic import Size
 
@@ -49,7 +49,7 @@ def _sizes(sizes: Iterable[Size]) -> list[int | str]:
 def _label(node: Node) -> str:
     if isinstance(node, Library):
         return node.plan or type(node.operation).__name__.lower()
-    return node.name if isinstance(node, Extern) else type(node).__name__.lower()
+    return node.name if isinstance(node, Extern | Native) else type(node).__name__.lower()
 
 
 def _nested(node: Node) -> list[SDFG]:

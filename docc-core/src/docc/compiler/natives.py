@@ -17,7 +17,7 @@ def native_units(sdfg: SDFG, target: Target) -> list[Unit]:
             f"a C kernel ({min(units)}) works on the host's memory, but the target "
             f"{target.name!r} keeps tensors on {target.device!r}. Choose a target for the CPU."
         )
-    return list(units.values())
+    return [*units.values(), Unit('#include "docc_native.c"', ())] if units else []
 
 
 def _natives(sdfg: SDFG) -> Iterator[Native]:

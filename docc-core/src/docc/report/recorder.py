@@ -17,7 +17,7 @@ from docc.report import work
 from docc.report.machine import Machine
 from docc.report.records import Array, Floor, GraphRecord, Kernel
 from docc.runtime.program import Externs, Program
-from docc.sdfg import SDFG, Call, Extern, Library, Map, Role
+from docc.sdfg import SDFG, Call, Extern, Library, Map, Native, Role
 from docc.sdfg.printer import print_node
 from docc.sdfg.symbolic import Symbol, evaluate
 
@@ -93,7 +93,7 @@ class Recorder:
     def weight_traffic(self) -> int:
         """The bytes of weights that one call of the model reads here."""
         run, steps, sizes = self._lowered.run, self._steps, self._calls[-1]
-        nodes = [s.node for s in steps if s.sdfg is run and not isinstance(s.node, Extern)]
+        nodes = [s.node for s in steps if s.sdfg is run and isinstance(s.node, Map | Library)]
         return sum(
             size
             for node in nodes
@@ -122,18 +122,28 @@ class Recorder:
                 tuple(array for n in names if (array := arrays[step.sdfg, n]))
                 for names in (node.reads, node.writes)
             )
-            facts = node.origin, reads, writes, seconds
+            facts, listing = (node.origin, reads, writes, seconds), print_node(node)
             if isinstance(node, Extern):
-                rest = print_node(node), "", reasons[node.index]
-                return Kernel(node.name, "fallback", *facts, 0, 0, None, *rest)
+                return Kernel(
+                    node.name, "fallback", *facts, 0, 0, None, listing, "", reasons[node.index]
+                )
+            if isinstance(node, Native):
+                return Kernel(node.name, "C kernel", *facts, 0, 0, None, listing, node.source, None)
             assert step.function is not None
             flops, size, floor = self._work(node, step.sdfg, machine, all_weights)
             used = reversed(with_callees([step.function]))
             source = "\n\n".join(functions[f.name] for f in used if f.name in functions)
             known = floor if id(node) in unconditional else None
-            rest = print_node(node), source, None
             return Kernel(
-                step.function.name, work.algorithm(node), *facts, flops, size, known, *rest
+                step.function.name,
+                work.algorithm(node),
+                *facts,
+                flops,
+                size,
+                known,
+                listing,
+                source,
+                None,
             )
 
         kernels = tuple(map(kernel, self._steps, medians))

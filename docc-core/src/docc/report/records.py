@@ -50,7 +50,7 @@ class Kernel:
     flops: int
     bytes: int
     floor: Floor | None
-    """None for a fallback, and in a branch or a loop, where the amount of work is not known."""
+    """None where the work is not known: for code that is not docc's, and in a branch or a loop."""
     listing: str
     source: str
     fallback: str | None

@@ -43,6 +43,8 @@ def _graph(graph: GraphRecord, is_one_of_many: bool) -> Iterator[str]:
 
 def _modules(kernel: Kernel) -> str:
     """Code outside any submodule is known by its operators."""
+    if not kernel.origins:
+        return ""
     if not kernel.modules:
         return (
             f"({textwrap.shorten(words.operators(kernel), _LONGEST_MODULES, placeholder=' ...')})"

@@ -41,7 +41,10 @@ DOCC_EXPORT void docc_fingerprint(const int64_t *regions, int64_t count, uint64_
 #define docc_flag(address) (*(const bool *)(address))
 #define docc_extern(call, index, ...) \
   (call)->call_extern((call)->context, index, (void *[]){__VA_ARGS__})
-#define docc_native(name, ...) \
-  __extension__({ int name(void **buffers); name((void *[]){__VA_ARGS__}); })
+#define docc_native(call, timer, name, ...) __extension__({                           \
+  int name(void **buffers);                                                           \
+  int32_t docc_call_native(const docc_call *, int64_t, int (*)(void **), void **);    \
+  docc_call_native(call, timer, name, (void *[]){__VA_ARGS__});                       \
+})
 
 #endif
