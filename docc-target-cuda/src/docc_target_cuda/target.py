@@ -10,7 +10,7 @@ from docc.gpu import GpuTarget, Vendor
 from docc_target_cuda import nvrtc
 from docc_target_cuda.hardware import gpu_named
 
-_CAPABILITY = (75, 76)
+CAPABILITY = (75, 76)
 """CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR."""
 
 
@@ -48,6 +48,6 @@ class Cuda(GpuTarget):
         device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
         call("cuInit", 0)
         call("cuDeviceGet", ctypes.byref(device), 0)
-        for value, attribute in zip((major, minor), _CAPABILITY, strict=True):
+        for value, attribute in zip((major, minor), CAPABILITY, strict=True):
             call("cuDeviceGetAttribute", ctypes.byref(value), attribute, device)
         return f"sm_{major.value}{minor.value}"

@@ -35,7 +35,6 @@ static int current_device(void) { return selected; }
 DOCC_EMULATED const char *hipGetErrorString(int code) { return complaint; }
 
 DOCC_EMULATED int hipSetDevice(int index) {
-  ENTER(false);
   REQUIRE(index >= 0 && index < DEVICES, "there is no device %d", index);
   return selected = index, 0;
 }

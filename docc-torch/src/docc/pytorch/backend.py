@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch import fx
 from docc import compiler, plugins
 from docc.compiler.debug import debug_modes
 from docc.compiler.progress import progress
-from docc.errors import DoccPerformanceWarning, DoccWarning, TargetError, UnsupportedError
+from docc.errors import DoccPerformanceWarning, DoccWarning, UnsupportedError
 from docc.pytorch.check import checked
+from docc.pytorch.devices import following_flags, load, target_and_device
 from docc.pytorch.importer import Imported
 from docc.pytorch.options import read_options
 from docc.pytorch.runner import Runner
@@ -34,11 +36,15 @@ def backend(
         warnings.warn(message, DoccWarning, stacklevel=2)
     settings = read_options(options or {})
     compiler_options = settings.for_compiler()
-    chosen = None if settings.target is None else plugins.find_target(settings.target)
+    if settings.target is not None:
+        plugins.find_target(settings.target)  # A wrong name should not wait for tracing.
     name, modes = graph_name(module), debug_modes()
 
     def build(imported: Imported, devices: set[torch.device]) -> Boxed:
-        target, device = target_and_device(chosen, devices)
+        target, device = target_and_device(settings.target, devices)
+        return following_flags(partial(build_for, imported, device), target, device)
+
+    def build_for(imported: Imported, device: torch.device, target: plugins.Target) -> Boxed:
         fallbacks = imported.describe_fallbacks()
         if fallbacks and settings.fallback == "error":
             raise UnsupportedError(
@@ -48,7 +54,7 @@ def backend(
         if fallbacks:  # Only now is the line that shows progress gone from the terminal.
             message = f"docc leaves these to PyTorch: {fallbacks}"
             warnings.warn(message, DoccPerformanceWarning, stacklevel=2)
-        runner = Runner(name, imported, compiled.load(), device)
+        runner = Runner(name, imported, load(compiled, imported.sdfg, device), device)
         if settings.on_compile is not None:
             settings.on_compile(
                 {
@@ -72,28 +78,3 @@ def backend(
 
 def graph_name(module: fx.GraphModule) -> str:
     return f"graph {module.meta.get('dynamo_compile_id', 0)}"
-
-
-def target_and_device(
-    chosen: plugins.Target | None, devices: set[torch.device]
-) -> tuple[plugins.Target, torch.device]:
-    device = _only_device(devices)
-    target = chosen or plugins.default_target(device.type)
-    _check_device(target, device)
-    return target, device
-
-
-def _only_device(devices: set[torch.device]) -> torch.device:
-    if len(devices) > 1:
-        names = " and ".join(sorted(map(str, devices)))
-        raise TargetError(f"one graph has tensors on {names}. Move them all to one device.")
-    return next(iter(devices), torch.device("cpu"))
-
-
-def _check_device(target: plugins.Target, device: torch.device) -> None:
-    if target.device != device.type:
-        raise TargetError(
-            f"target {target.name!r} runs on {target.device!r}, but the tensors are on "
-            f"{str(device)!r}. Move the model and its inputs with .to({target.device!r}), or "
-            "choose a target for their device."
-        )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,8 @@ from torch import fx
 from docc import plugins
 from docc.compiler.progress import progress, stage
 from docc.errors import OptionError
-from docc.pytorch.backend import graph_name, target_and_device
+from docc.pytorch.backend import graph_name
+from docc.pytorch.devices import following_flags, load, target_and_device
 from docc.pytorch.importer import Imported
 from docc.pytorch.options import read_options
 from docc.pytorch.runner import Runner
@@ -58,7 +60,8 @@ def explain(
         raise OptionError(f"runs must be an integer from 1 up, not {runs!r}")
     settings = read_options(options or {})
     compiler_options = settings.for_compiler()
-    chosen = None if settings.target is None else plugins.find_target(settings.target)
+    if settings.target is not None:
+        plugins.find_target(settings.target)  # A wrong name should not wait for tracing.
     model = getattr(model, "_orig_mod", model)
     owner = getattr(model, "__self__", model)
     modules = owner.named_modules() if isinstance(owner, torch.nn.Module) else ()
@@ -69,8 +72,12 @@ def explain(
         name = graph_name(module)
 
         def build(imported: Imported, devices: set[torch.device]) -> Boxed:
-            target, device = target_and_device(chosen, devices)
-            recorder = Recorder(imported.sdfg, target, compiler_options)
+            target, device = target_and_device(settings.target, devices)
+            return following_flags(partial(record, imported, device), target, device)
+
+        def record(imported: Imported, device: torch.device, target: plugins.Target) -> Boxed:
+            loader = partial(load, sdfg=imported.sdfg, device=device)
+            recorder = Recorder(imported.sdfg, target, compiler_options, loader)
             reasons = [call.reason for call in imported.host.fallbacks]
             graphs.append(_Graph(name, recorder, device, reasons, _ending(module)))
             return Runner(name, imported, recorder.program, device)

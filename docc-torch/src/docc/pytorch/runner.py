@@ -38,6 +38,9 @@ class Runner:
         self._symbols, self._thread_limit = imported.symbols, thread_limit()
         slots = [slot.index for slot in imported.host.inputs]
         self._weights = PackedWeights(program, imported.sdfg, slots)
+        # Eager mode lets a CPU tensor without dimensions take part in work on a GPU.
+        pairs = zip(slots, imported.sdfg.inputs, strict=True) if device.type != "cpu" else ()
+        self._scalars = [slot for slot, container in pairs if not container.shape]
         bound = set(self._weights.sources)
         self._unbound = [(n, slot) for n, slot in enumerate(slots) if n not in bound]
         # A key-value cache is many outputs of one layout, which changes with each call.
@@ -61,6 +64,9 @@ class Runner:
         layouts = self._layouts(*sizes)
         slots = host.start(args)
         slots[host.sizes.index] = layouts.sizes
+        for slot in self._scalars:
+            if (x := slots[slot]).is_cpu:
+                slots[slot] = torch.full((), x.item(), dtype=x.dtype, device=device)
 
         packed = self._weights.current(slots, threads)
         addresses = packed.addresses[:]

@@ -212,7 +212,9 @@ class Scope:
             raise UnsupportedError("a size or a position depends on data")
         several = isinstance(value, list | tuple)
         fakes = list(value) if several else [value]
-        results: Any = [None if x is None else self.result(x) for x in fakes]
+        # Attention on a GPU also gives the lengths of its sequences, for the backward pass.
+        absent = (type(None), int, torch.SymInt)
+        results: Any = [None if isinstance(x, absent) else self.result(x) for x in fakes]
         lowered: Any = lower(
             self.graph, node.target, args, kwargs, results if several else results[0]
         )

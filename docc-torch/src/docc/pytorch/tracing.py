@@ -22,6 +22,7 @@ from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
 from docc.errors import UnsupportedError
+from docc.pytorch.devices import devices_of
 from docc.pytorch.identity import identify
 from docc.pytorch.importer import Imported, import_graph
 from docc.pytorch.layouts import unshared
@@ -29,7 +30,6 @@ from docc.pytorch.lowerings import decompositions, whole_resampling
 from docc.pytorch.overlap import guard_overlap
 from docc.pytorch.places import mark_places
 from docc.pytorch.recall import Shelf, Traced
-from docc.pytorch.scope import fake
 
 Boxed = Callable[[Sequence[Any]], list[Any]]
 Build = Callable[[Imported, set[torch.device]], Boxed]
@@ -120,8 +120,7 @@ def _decompose(
                 if isinstance(result, descriptors.PlainAOTOutput) and result.idx in fresh
             },
         )
-        values = tree_leaves([fake(node) for node in aten.graph.nodes])
-        devices = {x.device for x in values if isinstance(x, torch.Tensor)}
+        devices = devices_of(aten)
         run = build(imported, devices)
         effects = TracingContext.get().fw_metadata
         if (

@@ -170,7 +170,7 @@ class PackedWeights:
                 to_fill.append(0)
             else:
                 stale.update([copy] if copy else [])
-                copy = made[key] = _Copy(Buffer(packed.bytes), stamp)
+                copy = made[key] = _Copy(self._program.allocate(packed.bytes), stamp)
                 to_fill.append(copy.buffer.address)
             copies.append(copy)
         if stale:

@@ -1,0 +1,71 @@
+"""An export holds its device code, and runs from Python and from C++."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from docc.builder import Builder
+from docc.errors import DoccError
+from docc.runtime import GraphExecutor
+
+MAIN = """
+#include <cstdio>
+#include <docc.hpp>
+
+int main(int, char **arguments) try {
+  auto module = docc::Module::load(arguments[1], "cpu");
+  module.to(arguments[2]);
+  std::vector<float> x(3 * 8, 2.0f);
+  auto y = module.forward({docc::Tensor::view(x.data(), {3, 8}).to(arguments[2])});
+  std::printf("%g", y[0].to("cpu").data<float>()[14]);
+} catch (const docc::Error &error) {
+  std::printf("%s", error.what());
+}
+"""
+
+
+@pytest.fixture
+def folder(target, tmp_path):
+    torch = pytest.importorskip("torch")
+    from docc.pytorch import export
+
+    model = torch.nn.Sequential(torch.nn.Linear(8, 5), torch.nn.ReLU())
+    with torch.no_grad():
+        model[0].weight.copy_(torch.arange(40.0).reshape(5, 8) - 20)
+        model[0].bias.fill_(1)
+    shapes = [{0: torch.export.Dim("batch")}]
+    targets = ["sequential", f"{target.name}:{target.gpu.name}"]
+    return export(model, (torch.ones(2, 8),), tmp_path / "model", targets, shapes)
+
+
+def expected(x):
+    return np.maximum(x @ (np.arange(40.0).reshape(5, 8) - 20).T + 1, 0)
+
+
+def test_graph_executor_and_cpp(folder, target, _driver, tmp_path, monkeypatch):
+    run = GraphExecutor(folder, f"{target.name}:{1 if _driver else 0}")
+    for batch in (1, 70, 70, 70):
+        x = np.random.default_rng(batch).standard_normal((batch, 8), np.float32)
+        np.testing.assert_allclose(run(x)[0], expected(x), atol=1e-4)
+    with pytest.raises(DoccError, match="63"):
+        GraphExecutor(folder, f"{target.name}:63")
+
+    program = tmp_path / "main"
+    command = ["g++", "-std=c++17", f"-I{folder}/include", "-x", "c++", "-", "-o", program, "-ldl"]
+    subprocess.run(command, input=MAIN, text=True, check=True)
+
+    def printed():
+        return subprocess.check_output([program, folder, target.name], text=True)
+
+    assert float(printed()) == expected(np.full((3, 8), 2))[2, 4] > 0
+    monkeypatch.setenv(target.vendor.variable, "/nowhere/driver.so")
+    assert f"found no {target.name} driver" in printed()
+
+
+def test_builder(target):
+    b = Builder("add_sqrt")
+    b.output(b.input("x") + b.sqrt(b.input("y")))
+    y = np.array([1, 4, 9, 16], np.float32)
+    program = b.build(target=target.name, shapes={"x": (4,)}, params={"y": y})
+    np.testing.assert_array_equal(program(y)[0], [2, 6, 12, 20])
