@@ -23,7 +23,8 @@ IMPORT_ALL = """
 import importlib, importlib.metadata, sys
 files = [f for f in importlib.metadata.files(sys.argv[1]) if f.suffix == ".py"]
 for file in files:
-    if file.name not in ("__main__.py", "fixtures.py"):  # The fixtures need pytest.
+    # Some of the tools for tests need pytest or libclang.
+    if file.name != "__main__.py" and "testing" not in file.parts:
         importlib.import_module(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
 assert files
 """
@@ -119,6 +120,8 @@ def test_a_target_alone(clean, target):
         assert f"{name} ({package} " in listing and "problem:" not in listing
         clean.run("python", "-c", BUILD, target)
         assert (clean.folder / "model" / f"{name}.so").exists()
+        if name == "example":
+            assert "0 failed" in clean.run("docc", "check-target", name, "--suite", "contract")
     finally:
         clean.pip("uninstall", "--yes", package)
 
