@@ -12,10 +12,11 @@ import weakref
 import pytest
 
 import docc.compiler
+from docc.builder import Builder
 from docc.compiler import Options, compile_sdfg, keys
 from docc.compiler.cache import cache_folder
 from docc.compiler.toolchain import Toolchain
-from docc.errors import CompilerError, DoccPerformanceWarning, OutOfMemoryError
+from docc.errors import CompilerError, DoccPerformanceWarning, GraphError, OutOfMemoryError
 from docc.plugins import find_target
 from docc.plugins.registry import registry
 from docc.runtime.memory import PATIENCE, Buffer, Workspaces
@@ -162,6 +163,16 @@ def test_the_key_covers_the_code_of_docc_and_of_plugins(tmp_path, monkeypatch):
 def test_a_failed_allocation_is_a_memory_error(size):
     with pytest.raises(OutOfMemoryError, match=f"cannot allocate {size} bytes"):
         Buffer(size)
+
+
+@pytest.mark.parametrize(("size", "error"), [(2**16, OutOfMemoryError), (2**22, GraphError)])
+def test_fixed_sizes_that_overflow_are_refused_before_any_build(size, error):
+    b = Builder()
+    x = b.input("x", (size,))
+    grid = b.reshape(x, (-1, 1, 1, 1)) * b.reshape(x, (-1, 1, 1)) * b.reshape(x, (-1, 1)) * x
+    b.output(b.amax(b.cumsum(grid, 0)) if error is OutOfMemoryError else grid)
+    with pytest.raises(error, match=r"\d{20}"):
+        b.build("openmp")
 
 
 def test_idle_workspaces_are_few_and_no_larger_than_needed():

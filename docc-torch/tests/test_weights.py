@@ -201,6 +201,7 @@ def test_threads_see_the_old_weights_or_the_new(compiled):
 def test_each_call_asks_for_the_thread_count(compiled, monkeypatch):
     asked, run, before = [], Program.run, torch.get_num_threads()
     monkeypatch.setattr(Program, "run", lambda *args: (asked.append(args[3]), run(*args)))
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")  # Lifts the limit that a container's quota sets.
     function = compiled(network())
     try:
         for count in (1, 3, 2):

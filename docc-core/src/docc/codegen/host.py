@@ -16,12 +16,13 @@ from docc.codegen import loops
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Handle, intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task, task_of, with_symbols
+from docc.errors import OutOfMemoryError
 from docc.passes.memory import plan_memory
 from docc.sdfg.dtypes import boolean, float64, int32, int64
 from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, Native, positions
 from docc.sdfg.printer import print_node
 from docc.sdfg.scalar import Expr, cast, const, index, op
-from docc.sdfg.symbolic import Extreme, Poly, Quotient, Size, Symbol, terms
+from docc.sdfg.symbolic import Extreme, Poly, Quotient, Size, Symbol, span, terms
 from docc.sdfg.terms import free
 
 CALL = Handle("call", "const docc_call *")
@@ -143,6 +144,8 @@ class _Entry:
         threads = sizing.let(intrinsic("docc_threads", CALL, dtype=int64), "threads")
         most = sizing.variable(index(0), "bytes")
         for top, scratch in self.needs:
+            if (least := span(top + scratch)[0]) > _TOO_LARGE:
+                raise OutOfMemoryError(f"cannot allocate {least} bytes for a workspace")
             if not isinstance(top + scratch, int):
                 with sizing.when(_unwrapped(top + scratch) > _TOO_LARGE):
                     sizing.add(loops.Return(_TOO_LARGE))

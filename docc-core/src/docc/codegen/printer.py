@@ -14,6 +14,7 @@ from typing import Any
 
 from docc.codegen import loops
 from docc.codegen.loops import Function, Handle, Intrinsic, Name, Pointer
+from docc.errors import GraphError
 from docc.sdfg.dtypes import DType, boolean, int64
 from docc.sdfg.scalar import INFIX, TRUE, Const, Index, Memlet, Op, Var
 from docc.sdfg.symbolic import Axis, Division, Extreme, Poly, Quotient, Symbol, span
@@ -153,6 +154,8 @@ def _spell(term: Any) -> str:
 
 
 def _integer(value: int) -> str:
+    if not -(2**63) <= value < 2**64:  # GCC would keep the low bits.
+        raise GraphError(f"the size {value} does not fit in 64 bits")
     if value == -(2**63):
         return "INT64_MIN"
     return f"({value})" if value < 0 else f"{value}u" if value >= 2**63 else str(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -27,11 +28,17 @@ class _Line:
         self._thread.join()
 
     def _draw(self) -> None:
-        if self._over.wait(_PATIENCE):
+        # Debug messages tell more, and would run into the line.
+        if self._over.wait(_PATIENCE) or logging.getLogger("docc").isEnabledFor(logging.DEBUG):
             return
         from tqdm import tqdm
 
-        with tqdm(bar_format="{desc}", leave=False, disable=None) as bar:
+        class Bar(tqdm):  # type: ignore[misc]
+            monitor_interval = 0
+
+        # tqdm's own lock would fix multiprocessing's start method, which the program may yet set.
+        Bar.set_lock(threading.RLock())
+        with Bar(bar_format="{desc}", leave=False, disable=None) as bar:
             while not (bar.disable or self._over.is_set()):
                 seconds = time.monotonic() - self._started
                 bar.set_description_str(f"docc: {self.title}, {seconds:.0f} s: {self.stage}")

@@ -28,11 +28,19 @@ static int64_t container_cpus(void) {
 
 static int64_t at_most(int64_t count, int64_t limit) { return count < limit ? count : limit; }
 
+/* OpenMP narrows the main thread's affinity to one core when it is told to bind its threads, but
+   remembers how many there were. Null in a process without it. */
+int omp_get_num_procs(void) __attribute__((weak));
+
+static int64_t allowed_cpus(void) {
+  if (omp_get_num_procs) return omp_get_num_procs();
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) ? MAX_THREADS : CPU_COUNT(&allowed);
+}
+
 static int64_t default_threads(void) {
   const char *setting = getenv("OMP_NUM_THREADS");
   long asked = setting ? strtol(setting, NULL, 10) : 0;
   if (asked > 0) return at_most(asked, MAX_THREADS);
-  cpu_set_t allowed;
-  bool known = !sched_getaffinity(0, sizeof allowed, &allowed);
-  return at_most(at_most(known ? CPU_COUNT(&allowed) : MAX_THREADS, container_cpus()), MAX_THREADS);
+  return at_most(at_most(allowed_cpus(), container_cpus()), MAX_THREADS);
 }
