@@ -33,10 +33,6 @@ class Debugger:
         self.dumps = may_dump and "dump" in debug_modes()
         self._folder = Path("docc-dump", re.sub(r"[^\w-]", "_", name))
         self._count = itertools.count()
-        if self.dumps:
-            logging.getLogger("docc").warning(
-                "docc writes each stage to %s", self._folder.absolute()
-            )
 
     def after_pass(self, name: str, sdfg: SDFG) -> None:
         if self.dumps:
@@ -46,6 +42,10 @@ class Debugger:
             self.dump(f"{stem}.dot", as_dot(sdfg))
         if "verify" in debug_modes():
             verify(sdfg)
+
+    def finish(self, source: str) -> None:
+        self.dump("source.c", source)
+        logging.getLogger("docc").warning("docc wrote each stage to %s", self._folder.absolute())
 
     def dump(self, file: str, text: str) -> None:
         try:

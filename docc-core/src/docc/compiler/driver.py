@@ -97,7 +97,7 @@ def compile_sdfg(
         if debugger.dumps and compiled.cache_hit:
             _lower(sdfg, target, options, debugger)
     if debugger.dumps:
-        debugger.dump("source.c", compiled.source)
+        debugger.finish(compiled.source)
     return compiled
 
 
