@@ -49,15 +49,15 @@ def small_network():
 
 def test_weights_have_their_state_dict_names_and_can_be_swapped(exported, tmp_path):
     model, other, x = small_network(), small_network(), torch.randn(1, 3, 8, 8)
-    run = exported(model, x, dynamic_shapes=({0: Dim("batch", max=9)},))
+    run = exported(model, x, dynamic_shapes=({0: Dim("batch", max=40)},))
     assert (run.input_names, run.input_shapes) == (["input"], [("batch", 3, 8, 8)])
     assert (run.output_names, run.output_shapes) == (["output0"], [("batch", 5)])
     saved = safetensors.torch.load_file(tmp_path / "model/weights.safetensors")
     torch.testing.assert_close(saved, dict(model.state_dict()), rtol=0, atol=0)
-    for batch in (1, 2, 9):
+    for batch in (1, 2, 40):
         assert_matches(run, model, torch.randn(batch, 3, 8, 8))
-    with pytest.raises(InputError, match=r'batch <= 9, but got batch = 10 \(from input "input"\)'):
-        run(torch.randn(10, 3, 8, 8))
+    with pytest.raises(InputError, match=r'batch <= 40, but got batch = 41 \(from input "input"\)'):
+        run(torch.randn(41, 3, 8, 8))
 
     run.load_params(other.state_dict())
     assert_matches(run, other, x)
@@ -150,12 +150,31 @@ def test_a_branch_on_a_size_becomes_a_condition(exported, tmp_path, saved):
         run(torch.randn(5))
 
 
+def test_size_one_is_refused_only_if_the_model_treats_it_differently(exported):
+    shapes, one = ({0: Dim("n")},), torch.ones(1)
+    model = Forward(lambda x: x.cumsum(0) if x.shape[0] > 1 else x)
+    assert_matches(exported(model, torch.ones(3), dynamic_shapes=shapes), model, one)
+    model = Forward(lambda x: x.cumsum(0) if x.shape[0] > 1 else -x)
+    with pytest.raises(InputError, match="n != 1, but got n = 1"):
+        exported(model, torch.ones(3), dynamic_shapes=shapes)(one)
+    with pytest.raises(InputError, match="n != 1, but got n = 1"):
+        exported(Forward(lambda x: x.squeeze(0) * 2), torch.ones(3), dynamic_shapes=shapes)(one)
+
+
 def test_a_program_is_right_at_size_one_although_tracing_assumed_two(exported):
     model = Forward(lambda x: x[:2].sum(0) + x.mean(0))
     program = torch.export.export(model, (torch.randn(4, 3),), dynamic_shapes=({0: Dim.DYNAMIC},))
     run = exported(program, None)
     for rows in (1, 2, 5):
         assert_matches(run, model, torch.randn(rows, 3))
+
+
+def test_a_transformer_layer_with_dynamic_batch_and_length(exported):
+    model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    shapes = ({0: Dim("batch"), 1: Dim("length")},)
+    run = exported(model, torch.randn(2, 5, 16), dynamic_shapes=shapes)
+    for batch, length in [(1, 1), (1, 4), (3, 7)]:
+        assert_matches(run, model, torch.randn(batch, length, 16))
 
 
 def test_half_precision_and_an_example_that_is_not_row_major(exported):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,20 +39,20 @@ def export(
     """
     # Whoever only uses torch.compile does not wait for these, nor need safetensors.
     from docc import exporter
-    from docc.pytorch.export_tracing import describe
+    from docc.pytorch.exporting.tracing import describe
 
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
     chosen, options = [plugins.find_target(name) for name in names], Options(math, tune)
     exporter.check_destination(path)
-    # By default tracing takes each dynamic size to be at least 2, and a batch is often 1.
-    with torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    with torch.no_grad():
         if not isinstance(model, ExportedProgram):
-            program = _program(model, example_inputs, kwargs or {}, dynamic_shapes)
+            module, program = model, _program(model, example_inputs, kwargs or {}, dynamic_shapes)
         elif dynamic_shapes is None:
-            program = model
+            module, program = None, model
         else:
             raise OptionError("give dynamic_shapes to the torch.export that makes the program")
-        interface, weights = describe(program, exact_ranges=program is not model)
+        with _allowing_size_one():
+            interface, weights = describe(program, module)
     bundle, _ = exporter.compile_bundle(interface, chosen, options)
     exporter.write_folder(path, bundle, weights)
     return Path(path)
@@ -83,4 +85,22 @@ def _program(
     )
     if isinstance(model, torch._dynamo.OptimizedModule):
         model = model._orig_mod
-    return torch.export.export(model, args, dict(kwargs), dynamic_shapes=dynamic_shapes)
+    trace = partial(torch.export.export, model, args, dict(kwargs), dynamic_shapes=dynamic_shapes)
+    try:
+        return trace()
+    except (torch._dynamo.exc.UserError, ValueError) as error:
+        if "specializ" not in str(error):
+            raise
+    # An example of size 1 has made its dimension static. Fewer models can be traced this way.
+    try:
+        with _allowing_size_one():
+            return trace()
+    except Exception as error:
+        error.add_note("If an example has the size 1 in a dynamic dimension, try one of size 2.")
+        raise
+
+
+def _allowing_size_one() -> AbstractContextManager[None]:
+    """By default tracing takes each dynamic size to be at least 2, and a batch is often 1."""
+    patch: AbstractContextManager[None] = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return patch

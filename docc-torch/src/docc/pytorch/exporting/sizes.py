@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from docc.errors import UnsupportedError
 from docc.exporter import Dimension, Formula
 from docc.exporter.formulas import Value
+from docc.pytorch.exporting.sources import Source
 
 _OPERATIONS = {
     **{"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"},
@@ -31,14 +32,9 @@ _OPERATIONS = {
 
 
 class DynamicSizes:
-    """New symbols for those of a program, so that tracing it again shows all that is assumed.
+    """New symbols for those of a program, so that tracing it again shows all that is assumed."""
 
-    Unless `exact_ranges`, a least size of 2 may be PyTorch's default, and then admits 1 as well.
-    """
-
-    def __init__(
-        self, program: ExportedProgram, inputs: Sequence[tuple[str, Any]], exact_ranges: bool
-    ) -> None:
+    def __init__(self, program: ExportedProgram, inputs: Sequence[Source]) -> None:
         self._environment = ShapeEnv()
         self.mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
         self.dimensions: list[Dimension] = []
@@ -49,8 +45,8 @@ class DynamicSizes:
 
         places: list[tuple[Any, int, int]] = [
             (size.node, position, axis)
-            for position, (_, example) in enumerate(inputs)
-            for axis, size in enumerate(example.shape)
+            for position, source in enumerate(inputs)
+            for axis, size in enumerate(source.example.shape)
             if isinstance(size, torch.SymInt) and len(size.node.expr.free_symbols) == 1
         ]
         for node, position, axis in sorted(places, key=lambda place: not place[0].expr.is_Symbol):
@@ -58,9 +54,11 @@ class DynamicSizes:
             offset, scale = node.expr.subs(old, 0), node.expr.coeff(old)
             if old in self._renewed or node.expr != scale * old + offset:
                 continue
-            name = _given_name(node.shape_env, old) or f"{inputs[position][0]}_dim{axis}"
+            given = _given_name(node.shape_env, old)
+            name = given or f"{inputs[position].names[0]}_dim{axis}"
             bounds = program.range_constraints.get(old) or node.shape_env.var_to_range[old]
-            low = 1 if bounds.lower == 2 and not exact_ranges else max(int(bounds.lower), 1)
+            # PyTorch gives 2 as the least size where nobody has stated one, and accepts 1.
+            low = 1 if bounds.lower == 2 and not given else max(int(bounds.lower), 1)
             high = int(bounds.upper) if bounds.upper.is_Integer else math.inf
             example = max(low, 2) if node.hint is None else int((node.hint - offset) // scale)
             dimension = Dimension(name, position, axis, int(scale), int(offset))
@@ -123,7 +121,18 @@ class DynamicSizes:
         deferred = self._environment.deferred_runtime_asserts.values()
         facts = [guard.expr for guard in self._environment.guards]
         facts += [assertion.expr for assertions in deferred for assertion in assertions]
-        yield from map(self.formula, filter(self.knows, facts))
+        yield from (self.formula(_solved(fact)) for fact in facts if self.knows(fact))
+
+
+def _solved(fact: sympy.Basic) -> sympy.Basic:
+    """`16 * n != 16` as `n != 1`."""
+    if isinstance(fact, sympy.Ne) and len(fact.free_symbols) == 1:
+        (symbol,), gap = fact.free_symbols, fact.lhs - fact.rhs
+        rest, term = gap.as_coeff_Add()
+        slope, factor = term.as_coeff_Mul()
+        if factor == symbol:
+            return sympy.Ne(symbol, -rest / slope)
+    return fact
 
 
 def _given_name(environment: ShapeEnv, symbol: sympy.Symbol) -> str | None:

@@ -1,0 +1,95 @@
+"""The tensors that an ExportedProgram takes, under the names that its user knows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from docc.errors import UnsupportedError
+from docc.pytorch.scope import fake
+
+
+@dataclass
+class Source:
+    """A tensor that the program takes: an input, or with `value` a weight."""
+
+    names: list[str]
+    placeholders: list[int]
+    example: torch.Tensor
+    value: torch.Tensor | None = None
+    optional: bool = False
+
+
+def _examples(program: ExportedProgram) -> list[Any]:
+    return [fake(node) for node in program.graph.find_nodes(op="placeholder")]
+
+
+def user_positions(program: ExportedProgram) -> list[int]:
+    specs = program.graph_signature.input_specs
+    return [n for n, spec in enumerate(specs) if spec.kind is InputKind.USER_INPUT]
+
+
+def leaf_paths(spec: Any) -> list[list[str]]:
+    """For each leaf of a tree, the keys, fields and positions that lead to it."""
+    tree = pytree.tree_unflatten(list(range(spec.num_leaves)), spec)
+    return [list(map(_key, path)) for path, _ in pytree.tree_flatten_with_path(tree)[0]]
+
+
+def _key(entry: object) -> str:
+    match entry:
+        case pytree.SequenceKey(key) | pytree.MappingKey(key) | pytree.GetAttrKey(key):
+            return str(key)
+    return str(entry)
+
+
+def inputs_of(program: ExportedProgram) -> list[Source]:
+    """Named after `forward`'s arguments. What is no tensor has become a constant of the program."""
+    signature, examples = program.module_call_graph[0].signature, _examples(program)
+    names = (signature and signature.forward_arg_names) or ()
+    inputs = []
+    for position, (group, key, *rest) in zip(
+        user_positions(program), leaf_paths(program.call_spec.in_spec), strict=True
+    ):
+        if group == "0":
+            key = names[int(key)] if int(key) < len(names) else f"input{key}"
+        name, example = ".".join([key, *rest]), examples[position]
+        if isinstance(example, torch.Tensor):
+            inputs.append(Source([name], [position], example))
+        elif isinstance(example, torch.SymInt) and not example.node.expr.is_number:
+            raise UnsupportedError(f"the input {name!r} is a dynamic number. Make it a tensor.")
+    return inputs
+
+
+def weights_of(program: ExportedProgram) -> list[Source]:
+    found: dict[object, Source] = {}
+    for position, spec in enumerate(program.graph_signature.input_specs):
+        if spec.kind is InputKind.USER_INPUT:
+            continue
+        name, state = spec.target or spec.arg.name, program.state_dict
+        value = state[name] if name in state else program.constants.get(name)
+        if not isinstance(value, torch.Tensor):
+            raise UnsupportedError(f"{name!r} is an object or an effect that needs PyTorch")
+        shared = value.layout is torch.strided and value.data_ptr()
+        key = (shared, value.dtype, value.shape, value.stride()) if shared else name
+        source = found.setdefault(key, Source([], [], value, value, optional=True))
+        source.names.append(name)
+        source.placeholders.append(position)
+        source.optional &= name not in state
+    return list(found.values())
+
+
+def graph_arguments(
+    program: ExportedProgram, sources: Sequence[Source], tensors: Sequence[torch.Tensor]
+) -> list[Any]:
+    """What the program's graph takes, given a tensor for each source."""
+    arguments = [int(x.node.expr) if isinstance(x, torch.SymInt) else x for x in _examples(program)]
+    for source, tensor in zip(sources, tensors, strict=True):
+        for position in source.placeholders:
+            arguments[position] = tensor
+    return arguments
