@@ -296,7 +296,9 @@ def check_apart(jobs, settings):
             sender.send(check(*job, settings))
 
     # Load once what tracing loads lazily, and keep the collector from copying it into each child.
-    check("float32", "t", settings)
+    trial = check("float32", "t", settings)
+    if trial.status != NATIVE:
+        sys.exit(f"docc cannot compile even a transposition: {trial.detail}")
     gc.freeze()
     while chunk := pending[:40]:  # Dynamo's memory grows with every graph.
         receiver, sender = context.Pipe(duplex=False)

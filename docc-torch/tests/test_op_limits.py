@@ -64,6 +64,14 @@ def test_grid_sampling_on_and_past_the_edges(compiled):
     function.check(torch.randn(1, 2, 4, 8), grid)
 
 
+def test_grid_sampling_of_volumes_at_coordinates_that_are_not_finite(compiled):
+    steps = torch.tensor([math.nan, math.inf, -math.inf, 0.3])
+    grid = torch.cartesian_prod(steps, steps, steps).view(1, 4, 4, 4, 3)
+    paddings = "zeros", "border", "reflection"
+    function = compiled(lambda x, g: [F.grid_sample(x, g, "bilinear", p, True) for p in paddings])
+    function.check(torch.randn(1, 2, 3, 4, 5), grid)
+
+
 # Accuracy
 
 

@@ -185,7 +185,9 @@ def _filtered(x: Tensor, dim: int, stretch: _Stretch, mode: str) -> Tensor:
     return x.map(replaced(x.shape, dim, stretch.new), element, wide)
 
 
-def _folded_in(coordinate: Expr, extent: Size, padding: str, align_corners: bool) -> Expr:
+def _folded_in(
+    coordinate: Expr, extent: Size, padding: str, align_corners: bool, for_nan: Size = 0
+) -> Expr:
     """Where a coordinate outside the image reads."""
     if padding == "zeros":
         return coordinate
@@ -195,7 +197,7 @@ def _folded_in(coordinate: Expr, extent: Size, padding: str, align_corners: bool
         distance = op("abs", coordinate - low)
         rest = distance - op("trunc", distance / period) * period
         coordinate = op("min", rest, period - rest) + low
-    return op("min", select(is_nan(coordinate), 0, op("max", coordinate, 0)), extent - 1)
+    return op("min", select(is_nan(coordinate), for_nan, op("max", coordinate, 0)), extent - 1)
 
 
 def grid_sample(
@@ -223,7 +225,9 @@ def grid_sample(
         half = scalar(extent - 1 if align_corners else extent, unit.dtype) / 2
         source = (unit + 1) * half if align_corners else (unit + 1) * half - 0.5
         if mode != "cubic":
-            source = _folded_in(source, extent, padding, align_corners)
+            # PyTorch's 2-D kernel clips NaN to the first pixel, and its 3-D kernel to the last.
+            for_nan = 0 if len(image) == 2 else extent - 1
+            source = _folded_in(source, extent, padding, align_corners, for_nan)
         if mode == "nearest":
             return [(op("rint", source), const(1, unit.dtype))]
         found = _taps(mode, op("floor", source), source - op("floor", source))
