@@ -23,6 +23,8 @@ from docc.sdfg.symbolic import Size, Symbol, hint
 
 WORKING_SETS = tuple(1 << bits for bits in range(18, 29))
 """From 256 KiB to 256 MiB. Smaller ones are over too soon to be timed."""
+_CPU_SIDE, _GPU_SIDE = 512, 4096
+"""Of square matrices that stay in a CPU's caches, and that keep all of a GPU busy."""
 _ROW = 1024
 _RUNS = 24
 _CHAINS, _STEPS = 27, 4
@@ -39,7 +41,7 @@ class Machine:
     def peak(self, dtype: DType) -> float:
         """In FLOP/s: the better of independent multiply-adds in registers and a matrix product."""
         if dtype not in self._peaks:
-            side = 512 if self._target.device == "cpu" else 4096
+            side = _CPU_SIDE if self._target.device == "cpu" else _GPU_SIDE
             sdfg = _arithmetic(dtype, side)
             with self._loaded(sdfg) as (program, addresses):
                 first, *others = self._fastest(program, addresses, [], _RUNS)
