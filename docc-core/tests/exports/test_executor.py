@@ -11,7 +11,8 @@ import pytest
 import safetensors.numpy
 
 from docc.errors import InputError, OptionError, OutOfMemoryError, OutOfRangeError, TargetError
-from docc.runtime import GraphExecutor, abi, dlpack
+from docc.runtime import GraphExecutor, dlpack
+from docc.runtime.loader import load_library
 from docc.runtime.timing import BenchmarkResult, Schedule
 
 
@@ -34,7 +35,7 @@ class Producer:
 
 
 def toy_counter(folder, name):
-    return ctypes.c_int64.in_dll(abi._loaded[(folder / "toy.so").read_bytes()], name)
+    return ctypes.c_int64.in_dll(load_library((folder / "toy.so").read_bytes(), "toy"), name)
 
 
 def test_it_describes_the_model(run):
@@ -69,7 +70,8 @@ def test_running_by_name(run, affine):
     x, pick = affine.inputs()
     with pytest.raises(InputError, match="no outputs yet"):
         run.get_outputs()
-    run.set_input("x", x)
+    run.set_input("x", x * 5)
+    run.set_input(name="x", value=x)
     with pytest.raises(InputError, match='expected a value for "pick"'):
         run.run()
     x *= 2
@@ -247,6 +249,15 @@ def test_a_pickle_needs_no_folder_no_compiler_and_no_torch(copy, affine):
     sent = pickle.dumps((run, affine.inputs()))
     said = subprocess.check_output([sys.executable, "-c", script], input=sent)
     assert said.split() == [b"dlpack", b"18.5", b"[]"]
+
+
+def test_a_pickle_can_move_before_it_needs_its_old_device(folder, affine):
+    pickled = pickle.dumps(GraphExecutor(folder, "toy:1"))
+    copies = toy_counter(folder, "toy_copies")
+    before = copies.value
+    assert_weights_are(1, pickle.loads(pickled).to("cpu"), affine)
+    assert copies.value == before
+    assert pickle.loads(pickled).device == "toy:1"
 
 
 def test_benchmark_uses_the_clock_of_the_device_and_leaves_out_copies(folder):

@@ -36,7 +36,8 @@ def test_the_layout(folder):
     assert [path.name for path in folder.parent.iterdir()] == [folder.name]
     listing = subprocess.check_output(["readelf", "-d", folder / "openmp.so"], text=True)
     needed = set(re.findall(r"NEEDED.*\[(\w+)", listing))
-    assert "libgomp" in needed and needed <= {"libc", "libm", "libgomp"}
+    # The loader is a part of libc, and is named by any library with a thread-local variable.
+    assert "libgomp" in needed and needed <= {"ld", "libc", "libm", "libgomp"}
 
 
 @pytest.mark.parametrize("device", ["cpu", "toy"])
@@ -151,6 +152,15 @@ def test_a_cpu_that_lacks_instructions_gets_a_message_or_the_next_library(
     with pytest.raises(TargetError, match=message):
         GraphExecutor(folder / "openmp.so")
     assert re.search(message, run_in_c(folder / "openmp.so").stderr)
+
+
+def test_a_library_for_another_family_of_cpus_gets_a_message(copy, run_in_c):
+    with open(copy / "openmp.so", "r+b") as library:
+        library.seek(18)
+        library.write(b"\xf3\0")  # The machine field of the ELF header: RISC-V.
+    with pytest.raises(TargetError, match="another family of CPUs"):
+        GraphExecutor(copy)
+    assert "another family of CPUs" in run_in_c(copy).stderr
 
 
 def test_a_new_export_replaces_the_old_and_keeps_what_others_put_there(copy, affine):

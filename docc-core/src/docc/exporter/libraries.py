@@ -23,7 +23,7 @@ NATIVE = HEADERS.with_name("native")
 
 _PARTS = ("tensors.c", "memory.c", "threads.c", "safetensors.c", "weights.c", "module.c")
 _FLAGS = ("-O0", f"-I{HEADERS}", f"-I{NATIVE}")
-"""The runtime takes a microsecond or two of a call, and optimising it would triple its build."""
+"""The runtime does next to nothing in a call, so optimising it would only slow each build."""
 
 
 @dataclass(frozen=True)

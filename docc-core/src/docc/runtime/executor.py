@@ -149,6 +149,8 @@ class GraphExecutor:
 
     def set_input(self, name: str | int | None = None, value: Any = None, /, **named: Any) -> None:
         """Keep inputs for `run`, by name or by position. Those on the host are copied."""
+        if isinstance(named.get("name"), str):  # No input's value is text.
+            name, value = named.pop("name"), named.pop("value", None)
         instance, inputs = self._load(), list(self._inputs)
         for key, given in [*([] if name is None else [(name, value)]), *named.items()]:
             position = _position("input", self.input_names, key)
@@ -270,14 +272,15 @@ class GraphExecutor:
 
     def to(self, device: str) -> Self:
         """Move the model and its current weights. The last inputs and outputs go to the host."""
-        device, old = str(device), self._load()
-        if old.device in (device, f"{device}:0"):
+        device, old = str(device), self._loaded
+        if self.device in (device, f"{device}:0"):
             return self
-        only = self._only if device.partition(":")[0] == old.device.partition(":")[0] else None
-        new = self._instance_on(device, only, old.params())
-        inputs = [x and Tensor(old.on_host(x)) for x in self._inputs]
-        outputs = self._outputs and [Tensor(old.on_host(x)) for x in self._outputs]
-        self._loaded, self._only, self._inputs, self._outputs = new, only, inputs, outputs
+        only = self._only if device.partition(":")[0] == self.device.partition(":")[0] else None
+        new = self._instance_on(device, only, self.params)
+        if old is not None:
+            self._inputs = [x and Tensor(old.on_host(x)) for x in self._inputs]
+            self._outputs = self._outputs and [Tensor(old.on_host(x)) for x in self._outputs]
+        self._loaded, self._only, self._waiting = new, only, {}
         return self
 
     def __getstate__(self) -> dict[str, Any]:

@@ -33,4 +33,7 @@ def _load(content: bytes, label: str) -> ctypes.CDLL:
             return ctypes.CDLL(path)
         except OSError as error:
             reason = str(error).removeprefix(f"{path}: ")
-            raise TargetError(f"this machine cannot load {label}: {reason}") from None
+            raise TargetError(
+                f"cannot load {label}. It is for another family of CPUs, or needs a library that "
+                f"this machine lacks: {reason}"
+            ) from None

@@ -278,7 +278,9 @@ static inline docc_status docc_open_library_(const char *folder, const char *nam
   snprintf(path, sizeof path, "%s/%s%s", folder, spelling, name);
   void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (!library)
-    return docc_fail_(error, DOCC_ERROR_DEVICE, "this machine cannot load %s: %s", name, dlerror());
+    return docc_fail_(error, DOCC_ERROR_DEVICE,
+                      "cannot load %s/%s. It is for another family of CPUs, or needs a library "
+                      "that this machine lacks: %s", folder, name, dlerror());
   *api = (const docc_api *)dlsym(library, "docc_exported");
   if (!*api || (*api)->abi_version != DOCC_ABI_VERSION)
     return docc_fail_(error, DOCC_ERROR_FILE, "%s/%s has ABI version %lld, but expected %d", folder,
@@ -393,7 +395,8 @@ static inline docc_status docc_copy(const docc_module *module, const docc_tensor
   docc_status status = DOCC_OK;
   if (tensor->device && !docc_same_kind_(tensor->device, "cpu"))
     status = docc_api_for_(module, tensor->device, &from, error);
-  if (!status && !docc_same_kind_(device, "cpu")) status = docc_api_for_(module, device, &to, error);
+  if (!status && !docc_same_kind_(device, "cpu"))
+    status = docc_api_for_(module, device, &to, error);
   if (status) return status;
   return docc_copy_between_(from, from || to ? to : module->api, tensor, device, copy, error);
 }

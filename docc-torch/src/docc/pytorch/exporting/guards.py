@@ -114,7 +114,7 @@ class _ShapeChecker(fx.Interpreter):
 
 
 def _hint(size: Any) -> int:
-    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+    return size if isinstance(size, int) else int(size.node.hint)
 
 
 def _alike(got: torch.Tensor, wanted: torch.Tensor) -> bool:

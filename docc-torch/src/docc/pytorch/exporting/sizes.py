@@ -46,7 +46,7 @@ class DynamicSizes:
         places: list[tuple[Any, int, int]] = [
             (size.node, position, axis)
             for position, source in enumerate(inputs)
-            for axis, size in enumerate(source.example.shape)
+            for axis, size in enumerate(list[Any](source.example.shape))
             if isinstance(size, torch.SymInt) and len(size.node.expr.free_symbols) == 1
         ]
         for node, position, axis in sorted(places, key=lambda place: not place[0].expr.is_Symbol):
