@@ -1,4 +1,6 @@
-# cmake -S . -B build -DMODEL=/path/to/model && cmake --build build && build/run_model /path/to/model
+#   cmake -S . -B build -DMODEL=/path/to/model
+#   cmake --build build
+#   build/run_model /path/to/model
 cmake_minimum_required(VERSION 3.16)
 project(run_model CXX)
 

@@ -16,7 +16,8 @@ int main(int argc, char **argv) try {
     std::vector<int64_t> shape(spec.shape, spec.shape + spec.rank);
     size_t count = 1;
     for (int64_t &extent : shape) count *= extent = extent < 0 ? 2 : extent;  // -1 is dynamic.
-    auto input = docc::Tensor::view(zeros.emplace_back(count).data(), docc_dtype(spec.dtype), shape);
+    zeros.emplace_back(count);
+    auto input = docc::Tensor::view(zeros.back().data(), docc_dtype(spec.dtype), shape);
     inputs.push_back(input.to(module.device()));
   }
 

@@ -79,7 +79,8 @@ void devices() {
   set_weights(module, 2);
   Tensor there = X.to("toy:1");
   CHECK_THROWS(module.forward({there, PICK}), DOCC_ERROR_INPUT,
-               "input \"x\" is on toy:1, but the model is on cpu. Move the input with .to(\"cpu\")");
+               "input \"x\" is on toy:1, but the model is on cpu. Move the input with "
+               ".to(\"cpu\")");
   CHECK_THROWS(there.data<float>(), DOCC_ERROR_INPUT, ".to(\"cpu\")");
   CHECK(there.to("toy").to("cpu").data<float>()[15] == 1);
   CHECK(there.to("toy:1").raw().data == there.raw().data);
@@ -131,7 +132,8 @@ std::string mutated(std::string text, size_t reach, std::mt19937 &random) {
   static const char *PIECES[] = {
       "\"", "\\", "\\u", "\\ud83d", "\\ud83d\\ude00", "\\u0000", "{", "}", "[", "]", ",", ":", " ",
       "-1", "0", "999999999999999999", "99999999999999999999", "1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,",
-      "null", "\"__metadata__\":", "\"__metadata__\":{\"a\":\"b\"},", "\"shape\":[],", "BOOL", "%s"};
+      "null", "\"__metadata__\":", "\"__metadata__\":{\"a\":\"b\"},", "\"shape\":[],", "BOOL",
+      "%s"};
   for (unsigned edits = 1 + random() % 3; edits-- && !text.empty();) {
     size_t at = random() % std::min(reach, text.size());
     switch (random() % 5) {
@@ -176,7 +178,8 @@ void fuzz_manifest() {
   std::mt19937 random(2);
   long accepted = 0;
   for (long round = 0; round < rounds; round++) {
-    std::ofstream(folder + "/manifest.json") << mutated(good, round % 2 ? 500 : good.size(), random);
+    size_t reach = round % 2 ? 500 : good.size();  // The libraries are listed first.
+    std::ofstream(folder + "/manifest.json") << mutated(good, reach, random);
     try {
       CHECK(weight_of(Module::load(folder)) == 1);
       accepted++;

@@ -218,7 +218,8 @@ class Module {
       values.push_back(on_host.emplace_back(value.to("cpu")).raw());
       names.push_back(name.c_str());
     }
-    detail::call(docc_set_params, module_.get(), names.data(), values.data(), int64_t(names.size()));
+    detail::call(docc_set_params, module_.get(), names.data(), values.data(),
+                 int64_t(names.size()));
   }
 
   // The names, dtypes and shapes of the inputs, outputs and weights.

@@ -22,7 +22,8 @@ static void *host_allocate(int64_t bytes) {
   void *memory;
   if (bytes < HUGE_PAGE) return posix_memalign(&memory, ALIGNMENT, bytes) ? NULL : memory;
   bytes = round_up(bytes, HUGE_PAGE);
-  memory = mmap(NULL, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  int access = PROT_READ | PROT_WRITE;
+  memory = mmap(NULL, bytes + HUGE_PAGE, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return NULL;
   size_t before = -(uintptr_t)memory % HUGE_PAGE;
   char *aligned = (char *)memory + before;
@@ -81,7 +82,7 @@ static docc_status find_place(const char *device, place *where, docc_error *erro
   int32_t count = 1;
   if (!where->is_host) TRY(status_of(docc_device_count(&count), error));
   if (where->index < count) return DOCC_OK;
-  return fail(error, DOCC_ERROR_DEVICE, "there is no device \"%s\": this machine has %d of the kind",
+  return fail(error, DOCC_ERROR_DEVICE, "there is no device \"%s\": this machine has %d",
               where->name, count);
 }
 

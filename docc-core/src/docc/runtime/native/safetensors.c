@@ -157,8 +157,8 @@ static docc_status read_header(const char *file, char *header, int64_t header_by
     return fail(error, DOCC_ERROR_FILE, "%s has a damaged header: expected %s at byte %td", file,
                 in.expected, in.at - header + 8);
   if (end != data_bytes)
-    return fail(error, DOCC_ERROR_FILE, "%s is %s: expected %" PRId64 " bytes, found %" PRId64, file,
-                end > data_bytes ? "truncated" : "too long", 8 + header_bytes + end,
+    return fail(error, DOCC_ERROR_FILE, "%s is %s: expected %" PRId64 " bytes, found %" PRId64,
+                file, end > data_bytes ? "truncated" : "too long", 8 + header_bytes + end,
                 8 + header_bytes + data_bytes);
   return DOCC_OK;
 }
