@@ -3,7 +3,8 @@
     python benchmarks/contention.py resnet18 minilm-l6
 
 Each process runs the model in a loop on all cores. A fair share is a slowdown equal to the number
-of processes. Times are means, since the calls that wait longest are the point.
+of processes. A turn's time is a mean, since the calls that wait longest are the point, and the
+table has the medians over the rounds.
 """
 
 from __future__ import annotations
@@ -52,27 +53,35 @@ def together(pipes: list[Connection], contenders: list[str], seconds: float) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=["resnet18", "mobilenet_v2", "minilm-l6"])
-    parser.add_argument("--seconds", type=float, default=2, help="of each measurement")
+    parser.add_argument("--seconds", type=float, default=3, help="of each turn")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     print("| model | | alone, ms | beside a second copy | beside one busy thread |")
     print("| --- | --- | --- | --- | --- |")
     for name in arguments.models:
         pipes, ends = map(list, zip(context.Pipe(), context.Pipe(), strict=True))
-        for end in ends:
-            context.Process(target=serve, args=(name, end), daemon=True).start()
+        servers = [context.Process(target=serve, args=(name, end), daemon=True) for end in ends]
+        for server, end in zip(servers, ends, strict=True):
+            server.start()
             end.close()
         for pipe in pipes:
             pipe.recv()
         for contender in ("docc", "eager"):
-            alone, *shared = (
-                together(pipes, [contender, *others], arguments.seconds)
-                for others in ([], [contender], ["loop"])
-            )
-            slowdowns = " | ".join(f"{seconds / alone:.1f}x" for seconds in shared)
+            rounds = [
+                [
+                    together(pipes, [contender, *others], arguments.seconds)
+                    for others in ([], [contender], ["loop"])
+                ]
+                for _ in range(arguments.rounds)
+            ]
+            alone = statistics.median(times[0] for times in rounds)
+            ratios = (statistics.median(times[n] / times[0] for times in rounds) for n in (1, 2))
+            slowdowns = " | ".join(f"{ratio:.1f}x" for ratio in ratios)
             print(f"| {name} | {contender} | {alone * 1e3:.1f} | {slowdowns} |", flush=True)
-        for pipe in pipes:
+        for server, pipe in zip(servers, pipes, strict=True):
             pipe.send(None)
+            server.join()
 
 
 if __name__ == "__main__":

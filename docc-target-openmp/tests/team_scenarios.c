@@ -38,6 +38,31 @@ static void count_teams(void) {
   fflush(stdout);
 }
 
+static int64_t switches;
+static int64_t switches_so_far(void) { return switches; }
+
+/* On a made-up clock, regions of 1 ms in which `off` of 16 threads are off their cores. Prints the
+   team size that most of them got. */
+static void simulate(int regions, double off, bool is_preempted) {
+  static docc_crowding seen;
+  static double clock;
+  int sizes[17] = {0}, usual = 0;
+  for (; regions--; clock += 1e-3) {
+    int size = team_size(&seen, 16, clock);
+    if (++sizes[size] > sizes[usual]) usual = size;
+    switches += is_preempted;
+    note_region(&seen, clock, clock + 1e-3, 1e-3 * off, switches_so_far);
+  }
+  printf("%d\n", usual);
+}
+
+static int64_t smallest = 8;
+static void busy(const docc_call *call, docc_team *team) {
+  if (docc_leads(team)) smallest = team->threads;
+  for (volatile int step = 0; step < 100000; step++) {}
+  docc_finish(team, true, -1);
+}
+
 int main(int argc, char **argv) {
   alarm(900);
   if (!strcmp(argv[1], "late")) run(late, 2), printf("%d\n", yields > 0);
@@ -46,6 +71,14 @@ int main(int argc, char **argv) {
     CPU_SET(sched_getcpu(), &one);
     sched_setaffinity(0, sizeof one, &one);
     run(crowded, 8), printf("%d\n", out_of_step);
+    while (smallest == 8) run(busy, 8);
+    printf("%d\n", smallest < 8);
+  }
+  if (!strcmp(argv[1], "simulated")) {
+    simulate(3000, 0.2, true), simulate(3000, 8, false);
+    for (int turn = 0; turn < 2; turn++) simulate(300, 0, true), simulate(250, 8, true);
+    simulate(3000, 0.5, true), simulate(3000, 8, true), simulate(3000, 16, true);
+    simulate(1100, 0, true);
   }
   if (!strcmp(argv[1], "fork")) {
     count_teams();

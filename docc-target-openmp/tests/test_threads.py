@@ -29,8 +29,14 @@ def test_a_waiting_thread_gives_up_its_core(scenario):
     assert scenario("late") == [1]
 
 
-def test_more_threads_than_cores_keep_in_step(scenario):
-    assert scenario("crowded") == [0]
+def test_more_threads_than_cores_keep_in_step_and_then_become_fewer(scenario):
+    assert scenario("crowded") == [0, 1]
+
+
+def test_a_team_makes_room_only_while_others_keep_its_cores_busy(scenario):
+    slight, hypervisor, *bursts, one, half, every, over = scenario("simulated")
+    assert {slight, hypervisor, *bursts, over} == {16}
+    assert (one, half, every) == (15, 8, 1)
 
 
 def test_children_and_grandchildren_get_whole_teams_and_so_does_other_code(scenario):
@@ -62,6 +68,37 @@ def test_a_model_first_compiled_after_a_fork_and_forked_again():
     settings = {**os.environ, "OMP_NUM_THREADS": "3"}
     said = subprocess.check_output([sys.executable, "-c", FORKS], env=settings, text=True)
     assert said.splitlines() == ["3 2.0"] * 2
+
+
+COUNT = """
+from docc.builder import Builder
+b = Builder()
+b.output(b.sqrt(b.input("x", (1 << 18,))))
+print(b.build("openmp").threads)
+"""
+
+
+def test_an_executor_keeps_its_count_when_openmp_binds_the_main_thread():
+    settings = {**os.environ, "OMP_PROC_BIND": "true"}
+    settings.pop("OMP_NUM_THREADS", None)
+    said = subprocess.check_output([sys.executable, "-c", COUNT], env=settings)
+    assert int(said) == loky.cpu_count()
+
+
+SLOW = """
+import multiprocessing, sys, time
+from docc.compiler import progress
+from docc.runtime.cpus import available_cpus
+progress._PATIENCE = 0
+with progress.progress("compiling", f"on {available_cpus()} cores"):
+    while "tqdm" not in sys.modules:
+        time.sleep(0.01)
+multiprocessing.set_start_method("spawn")
+"""
+
+
+def test_a_long_compilation_leaves_the_start_method_to_the_program():
+    assert subprocess.run([sys.executable, "-c", SLOW]).returncode == 0
 
 
 def test_the_count_follows_the_affinity(monkeypatch):

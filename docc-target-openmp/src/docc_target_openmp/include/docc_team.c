@@ -5,10 +5,12 @@
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "docc_crowding.h"
 #include "docc_team.h"
 
 void GOMP_parallel(void (*work)(void *), void *data, unsigned threads, unsigned flags);
@@ -19,16 +21,21 @@ struct docc_shared {
   const docc_call *call;
   docc_region *region;
   int32_t fault;
+  int64_t threads; /* How many to ask for. */
+  double start;
+  int64_t lost; /* Nanoseconds, summed over the threads, that they were not on a core. */
   /* On cache lines of their own, so that waiting threads do not slow those that arrive. */
   _Alignas(64) int64_t arrived;
   _Alignas(64) int64_t round;
 };
 
-static double now(void) {
+static double read_clock(clockid_t clock) {
   struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+  clock_gettime(clock, &time);
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }
+
+static double now(void) { return read_clock(CLOCK_MONOTONIC); }
 
 /* libgomp's barrier makes a system call each time. Most waits are shorter than one. After a few
    microseconds the core is offered to others, who may be the very threads being waited for. */
@@ -73,10 +80,23 @@ static void take_part(struct docc_shared *shared, int64_t thread, int64_t thread
 
 #if DOCC_THREADED
 /* The team may be smaller than was asked for, as it is inside another parallel region. */
-static void join(void *shared) { take_part(shared, omp_get_thread_num(), omp_get_num_threads()); }
+static void join(void *data) {
+  struct docc_shared *shared = data;
+  double worked = -read_clock(CLOCK_THREAD_CPUTIME_ID);
+  take_part(shared, omp_get_thread_num(), omp_get_num_threads());
+  worked += read_clock(CLOCK_THREAD_CPUTIME_ID);
+  int64_t lost = 1e9 * (now() - shared->start - worked);
+  __atomic_add_fetch(&shared->lost, lost, __ATOMIC_RELAXED);
+}
 
 static void start_team(void *shared) {
-  GOMP_parallel(join, shared, ((struct docc_shared *)shared)->call->threads, 0);
+  GOMP_parallel(join, shared, ((struct docc_shared *)shared)->threads, 0);
+}
+
+static int64_t preemptions(void) {
+  struct rusage usage = {0};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_nivcsw;
 }
 
 /* libgomp keeps idle threads for each thread that has run a region. A forked child inherits the
@@ -94,7 +114,7 @@ static void before_fork(void) {
 
 static void in_child(void) { missed_a_fork |= !end_idle_threads; }
 
-/* Whether this process was forked before this library was loaded. Without /proc it may have been. */
+/* Before this library was loaded, that is. Without /proc it may have been. */
 static bool was_forked(void) {
   enum { PF_FORKNOEXEC = 0x40 };
   char line[256] = "", *name_end;
@@ -116,10 +136,14 @@ __attribute__((constructor)) static void watch_forks(void) {
 int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel) {
   struct docc_shared shared = {call, region};
 #if DOCC_THREADED
-  if (parallel && call->threads > 1) {
+  static _Thread_local docc_crowding crowding;
+  shared.start = now();
+  shared.threads = team_size(&crowding, call->threads, shared.start);
+  if (parallel && shared.threads > 1) {
     /* A nested region starts threads of its own, instead of waking the idle ones. */
     if (may_have_lost_threads()) GOMP_parallel(start_team, &shared, 1, 0);
     else start_team(&shared);
+    note_region(&crowding, shared.start, now(), 1e-9 * shared.lost, preemptions);
     return shared.fault;
   }
 #endif

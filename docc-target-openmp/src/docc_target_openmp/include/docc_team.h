@@ -14,7 +14,8 @@ typedef struct docc_team {
 
 typedef void docc_region(const docc_call *call, docc_team *team);
 
-/* Runs `region` on the team, or if not `parallel` on this thread alone, and gives its status. */
+/* Runs `region` on the team, or if not `parallel` on this thread alone, and gives its status.
+   The team may have fewer threads than the call allows. */
 int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel);
 
 /* Gives each thread `bytes` of the workspace, from `start` on, as the next kernel's scratch. */
