@@ -3,8 +3,10 @@
 import sys
 from textwrap import dedent
 
+import numpy as np
 import pytest
 
+from docc.builder import Builder
 from docc.cli import main
 from docc.errors import TargetError
 from docc.plugins import default_target, find_target
@@ -61,6 +63,7 @@ def install(tmp_path, monkeypatch):
         ("class Acme(Target): name = 'acme'", "Acme lacks __init__, build"),
         ("Acme.name = 'a:b'", "but one is 'a:b'"),
         ("Acme.aliases = 'ac'", "a tuple of aliases"),
+        ("@hookimpl(wrapper=True)\ndef docc_plans(): yield", "is a hook wrapper"),
         ("@hookimpl\ndef docc_plan(): pass", "unknown hook 'docc_plan'"),
         ("@hookimpl\ndef docc_plans(node): pass\n@hookimpl\ndef docc_after_pass(): 1 / 0", "node"),
     ],
@@ -102,6 +105,25 @@ def test_a_target_that_cannot_start_is_listed_and_is_no_default(install, capsys)
     assert "acme (acme-for-docc 2.0), for cpu\n  unavailable: " in listing
     assert "FileNotFoundError" in listing
     assert "the default for cpu\n  ready: " in listing and "sequential or none (" in listing
+
+
+def test_a_hook_that_fails_stops_only_its_own_targets(install, caplog):
+    install("""
+        @hookimpl
+        def docc_plans(target):
+            yield target.acme_units
+
+        @hookimpl
+        def docc_after_pass():
+            raise ValueError("no log file")
+    """)
+    b = Builder()
+    b.output(b.input("x", [2, 2]) @ b.input("y", [2, 2]))
+    assert b.build("openmp")(*np.ones((2, 2, 2), np.float32))[0].tolist() == [[2, 2], [2, 2]]
+    for hook in ("docc_plans", "docc_after_pass"):
+        assert caplog.text.count(f"{hook} of the plugin 'acme' of acme-for-docc 2.0") == 1
+    with pytest.raises(ValueError, match="no log file"):
+        b.build("acme")
 
 
 def test_the_listing_says_how_to_get_a_compiler(monkeypatch, capsys):

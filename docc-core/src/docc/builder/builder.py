@@ -95,7 +95,7 @@ class Builder:
 
     def _record(self, name: str, op: Operator, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = mapped((args, kwargs), partial(self._argument, name))
-        if kwargs.get("dtype") is not None:
+        if kwargs.get("dtype") is not None and not isinstance(op.function, Kernel):
             kwargs["dtype"] = _dtype(kwargs["dtype"])
         if op is OPERATORS["convert"] and len(args) == 2:
             args = args[0], _dtype(args[1])

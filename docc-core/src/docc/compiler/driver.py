@@ -120,7 +120,7 @@ def _lower(sdfg: SDFG, target: Target, options: Options, debugger: Debugger) -> 
         _log.debug("%s: %s took %.3f s", sdfg.name, name, seconds)
         stage(f"optimising, after {name}")
         debugger.after_pass(name, result)
-        registry().manager.hook.docc_after_pass(name=name, sdfg=result, seconds=seconds)
+        registry().call("docc_after_pass", target, name=name, sdfg=result, seconds=seconds)
 
     stage("optimising")
     verify(sdfg)
@@ -162,8 +162,7 @@ def optimise(
     sdfg: SDFG, target: Target, fast_math: bool, choose: Chooser, observe: Observer
 ) -> SDFG:
     def planner(site: Site) -> list[Plan]:
-        offers = registry().manager.hook.docc_plans(target=target, site=site)
-        return [plan for plans in offers for plan in plans]
+        return registry().call("docc_plans", target, site=site)
 
     def implement_library_nodes(sdfg: SDFG) -> SDFG:
         return implement.implement_library_nodes(sdfg, planner, choose, fast_math)

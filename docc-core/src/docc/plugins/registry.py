@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from typing import Any
 
 import pluggy
 
@@ -40,7 +41,8 @@ class Registry:
         self.plugins: dict[type[Target], Plugin] = {}
         self.problems: list[str] = []
         """A sentence for each plugin or name that was left out."""
-        self._reported = False
+        self._reported: set[str] = set()
+        self._offers: dict[str, tuple[type[Target], ...]] = {}
 
         for entry in sorted(entries, key=lambda entry: (entry.name, entry.value)):
             origin = (entry.dist.name, entry.dist.version) if entry.dist else (entry.module, "")
@@ -66,11 +68,24 @@ class Registry:
                 f"the target {target.name!r}, from {self.plugins[target]}, failed: {_reason(error)}"
             ) from error
 
-    def report_once(self) -> None:
+    def call(self, hook: str, target: Target, **arguments: object) -> list[Any]:
+        """All that the plugins give. Only the target's own plugin can stop a compilation."""
+        given, results = {"target": target, **arguments}, []
+        for offer in getattr(self.manager.hook, hook).get_hookimpls():
+            try:
+                results += list(offer.function(*(given[name] for name in offer.argnames)) or ())
+            except Exception as error:
+                if isinstance(target, self._offers.get(offer.plugin_name, ())):
+                    raise
+                self.report([f"{hook} of {offer.plugin_name} is ignored: {_reason(error)}"])
+        return results
+
+    def report(self, problems: Iterable[str]) -> None:
         # Through `logging`: a warning may be an exception, which would stop the working targets.
-        for problem in () if self._reported else self.problems:
-            logging.getLogger("docc").warning("docc: %s", problem)
-        self._reported = True
+        for problem in problems:
+            if problem not in self._reported:
+                self._reported.add(problem)
+                logging.getLogger("docc").warning("docc: %s", problem)
 
     def _load(self, entry: EntryPoint, plugin: Plugin) -> list[type[Target]]:
         module = entry.load()
@@ -83,7 +98,11 @@ class Registry:
         trial.add_hookspecs(hooks)
         trial.register(module, plugin.name)
         trial.check_pending()
+        for hook in trial.get_hookcallers(module) or ():
+            if any(offer.wrapper or offer.hookwrapper for offer in hook.get_hookimpls()):
+                raise TargetError(f"its {hook.name} is a hook wrapper, which docc does not call")
         self.manager.register(module, str(plugin))
+        self._offers[str(plugin)] = tuple(offered)
         return offered
 
     def _settle(self, name: str, claimants: list[type[Target]]) -> None:
@@ -111,7 +130,7 @@ def find_target(spec: str) -> Target:
     name, _, arch = str(spec).partition(":")
     if name not in registry().targets:
         raise TargetError(f"unknown target {name!r}. {_installed(name)}")
-    registry().report_once()
+    registry().report(registry().problems)
     return registry().create(registry().targets[name], arch or None)
 
 
@@ -120,7 +139,7 @@ def default_target(device: str) -> Target:
     suited = {target for target in registry().targets.values() if target.device == device}
     if not suited:
         raise TargetError(f"no target runs on {device!r}. {_installed(device)}")
-    registry().report_once()
+    registry().report(registry().problems)
     errors = []
     for target in sorted(suited, key=lambda target: (-target.priority, target.name)):
         try:
