@@ -42,7 +42,8 @@ def write_innermost(body: Body, lane: Axis, count: Size, stores: Stores) -> None
         with body.loop(lane.extent, kind, start=start, stop=stop) as position:
             for target, value in stores:
                 known = replace_terms(value, dict.fromkeys(holding, TRUE))
-                body.store(*(substitute(term, {lane: position}) for term in (target, known)))
+                here = {lane: position}
+                body.store(substitute(target, here), substitute(known, here))
 
     guards = (part for access in memlets(*values) for part in _conjuncts(access.guard))
     slacks = {guard: slack for guard in guards if (slack := _slack(guard, lane)) is not None}
@@ -51,7 +52,8 @@ def write_innermost(body: Body, lane: Axis, count: Size, stores: Stores) -> None
         return
 
     low: Size = 0
-    high, steady = count, TRUE
+    high = count
+    steady: Expr = TRUE
     for guard, (base, step) in slacks.items():
         if step > 0:
             low = larger(low, -(base // step))

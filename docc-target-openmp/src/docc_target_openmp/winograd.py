@@ -13,6 +13,7 @@ takes 2.25 or 4 times fewer multiplications, and 1.8 or 4 times larger weights.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -57,45 +58,49 @@ def _output_2(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
     return [a + b + c, b - c - d]
 
 
+# These points give half the rounding error of the usual 1 and 2, and their powers are exact.
+_P, _Q = 0.75, 1.5
+
+
 def _input_4(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
-    even, odd, even_2, odd_2 = _plus(e, -4, c), _plus(d, -4, b), e - c, d - b
-    first, last = _plus(even_2, 4, a - c), _plus(f - d, -4, odd_2)
-    return [first, even + odd, even - odd, _plus(even_2, 2, odd_2), _plus(even_2, -2, odd_2), last]
+    def at_both_signs(point: float, other: float) -> list[Expr]:
+        even, odd = _plus(e, -(other**2), c), _plus(d, -(other**2), b)
+        return [_plus(even, point, odd), _plus(even, -point, odd)]
+
+    def at_an_end(low: Expr, middle: Expr, high: Expr) -> Expr:
+        return _plus(_plus(high, -(_P**2 + _Q**2), middle), (_P * _Q) ** 2, low)
+
+    return [at_an_end(a, c, e), *at_both_signs(_P, _Q), *at_both_signs(_Q, _P), at_an_end(b, d, f)]
 
 
 def _output_4(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
-    even, odd, even_2, odd_2 = b + c, b - c, d + e, d - e
+    even_p, odd_p, even_q, odd_q = b + c, b - c, d + e, d - e
     return [
-        a + even + even_2,
-        _plus(odd, 2, odd_2),
-        _plus(even, 4, even_2),
-        _plus(odd, 8, odd_2) + f,
+        a + even_p + even_q,
+        _plus(odd_p * _P, _Q, odd_q),
+        _plus(even_p * _P**2, _Q**2, even_q),
+        _plus(_plus(f, _P**3, odd_p), _Q**3, odd_q),
     ]
+
+
+def _weight_4() -> tuple[tuple[float, ...], ...]:
+    points = (0, _P, -_P, _Q, -_Q)
+    scales = {p: math.prod(p - other for other in points if other != p) for p in points}
+    return *((1 / scale, p / scale, p * p / scale) for p, scale in scales.items()), (0, 0, 1)
 
 
 @dataclass(frozen=True)
 class _Form:
-    """The transforms in one dimension, at 0, 1, -1, for m = 4 also 2, -2, and at infinity."""
+    """The transforms in one dimension, at 0, ±1 and infinity, or at 0, ±P, ±Q and infinity."""
 
     input: Transform
-    weight: tuple[tuple[float, float, float], ...]
+    weight: tuple[tuple[float, ...], ...]
     output: Transform
 
 
 _FORMS = {
     2: _Form(_input_2, ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)), _output_2),
-    4: _Form(
-        _input_4,
-        (
-            (1 / 4, 0, 0),
-            (-1 / 6, -1 / 6, -1 / 6),
-            (-1 / 6, 1 / 6, -1 / 6),
-            (1 / 24, 1 / 12, 1 / 6),
-            (1 / 24, -1 / 12, 1 / 6),
-            (0, 0, 1),
-        ),
-        _output_4,
-    ),
+    4: _Form(_input_4, _weight_4(), _output_4),
 }
 SIZES = tuple(_FORMS)
 

@@ -13,7 +13,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from docc.codegen import loops
-from docc.codegen.loops import Block, Function, Intrinsic, Name, Pointer, Statement, intrinsic
+from docc.codegen.loops import (
+    Block,
+    Function,
+    Handle,
+    Intrinsic,
+    Name,
+    Pointer,
+    Statement,
+    intrinsic,
+)
 from docc.sdfg.dtypes import DType, int64
 from docc.sdfg.primitives import FAULTING
 from docc.sdfg.scalar import (
@@ -165,9 +174,9 @@ class Body:
         name = callee if isinstance(callee, str) else self.reference(callee).name
         self.add(loops.Do(intrinsic(name, *self.lower(*arguments))))
 
-    def reference(self, function: Function) -> loops.Handle:
+    def reference(self, function: Function) -> Handle:
         self._callees[function.name] = function
-        return loops.Handle(function.name, "")
+        return Handle(function.name, "")
 
     # Expressions
 

@@ -95,10 +95,10 @@ def _unwrapped(size: Size) -> Expr:
     """About the value of `size`, as a float, which does not wrap around."""
     if isinstance(size, Poly):
         products = (
-            reduce(lambda a, b: a * _unwrapped(b), atoms, const(c, float64))
+            reduce(Expr.__mul__, [const(c, float64), *map(_unwrapped, atoms)])
             for atoms, c in terms(size).items()
         )
-        return reduce(lambda a, b: a + b, products)
+        return reduce(Expr.__add__, products)
     if isinstance(size, Quotient | Extreme):
         return op(size.kind if isinstance(size, Extreme) else "div", *map(_unwrapped, size.parts))
     return cast(index(size), float64)
@@ -189,7 +189,7 @@ class _Entry:
                 self.extern_buffers[node.index] = len(buffers)
                 self.steps.append(Step(frame.sdfg, node, None))
                 self._check(
-                    intrinsic("docc_extern", CALL, node.index, *buffers or [0], dtype=int32)
+                    intrinsic("docc_extern", CALL, node.index, *buffers or [index(0)], dtype=int32)
                 )
             case Native():
                 buffers = [frame.addresses[name] for name in (*node.reads, *node.writes)]
@@ -227,7 +227,7 @@ class _Entry:
         kernel = with_symbols(self.kernels[task], dict(zip(task.symbols, symbols, strict=True)))
         self.needs[frame.top, kernel.scratch] = None
         self.steps.append(Step(frame.sdfg, node, kernel.function))
-        arguments = (*(frame.addresses[name] for name in names), *symbols)
+        arguments: tuple[Expr | Symbol, ...] = (*(frame.addresses[n] for n in names), *symbols)
         return Launch(kernel, arguments, frame.top, next(self.timers) if self.timed else None)
 
     def _check(self, call: Expr) -> None:

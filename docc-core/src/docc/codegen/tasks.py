@@ -91,7 +91,7 @@ def with_symbols(record: T, symbols: Mapping[Symbol, Symbol]) -> T:
             return replace(value, **{f.name: visit(getattr(value, f.name)) for f in fields(value)})
         return value
 
-    return visit(record) if symbols else record  # type: ignore[no-any-return]
+    return visit(record) if symbols else record
 
 
 def write_result(body: Body, node: Library, at: Sequence[Size], result: Expr) -> None:

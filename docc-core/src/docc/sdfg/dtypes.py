@@ -40,7 +40,8 @@ class DType(Term):
             return np.dtype(self.name)
         import ml_dtypes  # It takes half a second to load.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return dtype
 
     @property
     def limits(self) -> tuple[float, float]:

@@ -68,7 +68,8 @@ class _Machine:
             case Map():
                 self._map(node)
             case Library():
-                self.graph.body = expansion = []
+                expansion: list[Node] = []
+                self.graph.body = expansion
                 self.graph.expand(node)
                 for part in expansion:
                     self.run(part)

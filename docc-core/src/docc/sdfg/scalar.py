@@ -333,7 +333,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
 
 
 def narrow(value: Expr, dtype: DType) -> Expr:
-    """Round an operator's float32 result for storage. Fast math skips it between fused operators."""
+    """Round an operator's float32 result for storage. Fast math skips it within a kernel."""
     if dtype.is_half and value.dtype is dtype.arithmetic:
         return _simplified("narrow", (value,), dtype)
     return cast(value, dtype)

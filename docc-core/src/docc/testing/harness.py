@@ -24,7 +24,8 @@ def random_inputs(sdfg: SDFG, sizes: Sizes | None = None, seed: int = 0) -> list
     generator = np.random.default_rng(seed)
     arrays = []
     for container in sdfg.inputs:
-        values = generator.standard_normal([evaluate(n, sizes or {}) for n in container.shape])
+        shape = [evaluate(extent, sizes or {}) for extent in container.shape]
+        values: Array = generator.standard_normal(shape)
         if not container.dtype.is_float:
             values = values > 0 if container.dtype.kind == "bool" else (values * 9).astype(int)
         arrays.append(np.asarray(values).astype(container.dtype.numpy))

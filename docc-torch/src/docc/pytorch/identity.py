@@ -115,12 +115,12 @@ def _target(node: fx.Node) -> str:
             return str(target)
     elif isinstance(target, HigherOrderOperator):
         if target.name() in ("cond", "while_loop"):
-            return target.name()
+            return str(target.name())
     elif node.op == "call_function" and _is_stable(target):
         # Closures share a name, so only the one that the name leads to may stand for it.
-        named = getattr(sys.modules.get(target.__module__), target.__name__, None)
-        if named is target:
-            return f"{target.__module__}.{target.__name__}"
+        module, name = target.__module__, target.__name__
+        if getattr(sys.modules.get(module), name, None) is target:
+            return f"{module}.{name}"
     raise _Unstable
 
 

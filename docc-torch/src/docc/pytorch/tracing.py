@@ -67,7 +67,7 @@ def trace(
 
 def _shelf_for(module: fx.GraphModule, inputs: Sequence[Any]) -> Shelf | None:
     context = TracingContext.try_get()
-    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    shapes = context.fake_mode.shape_env if context and context.fake_mode else None
     if shapes is None or (identity := identify(module, shapes, _weights(module, inputs))) is None:
         return None
     return Shelf(identity, shapes)
