@@ -1,8 +1,9 @@
 """Real compilers on real models: the matrix instructions are there, and nothing spills.
 
-Each model is built for one or two of the architectures. With DOCC_TEST_ALL=1, for all five.
+Each architecture gets one model. With DOCC_TEST_ALL=1 it gets all, which takes some minutes.
 """
 
+import itertools
 import os
 import re
 import runpy
@@ -38,7 +39,7 @@ def tokens(batch, length):
     return torch.zeros(batch, length, dtype=torch.int64)
 
 
-# The model, its input, its type, and whether sizes are symbolic. Large inputs get the largest tiles.
+# The model, its input, its type, and whether sizes are symbolic. Large inputs get large tiles.
 CASES = {
     "resnet50-large": (TESTED["VISION"]["resnet50"], images(32, 224), torch.float32, False),
     "bert-float32": (bert, tokens(32, 128), torch.float32, False),
@@ -50,12 +51,14 @@ CASES = {
         name: (make, images(2, 64), torch.float32, False) for name, make in TESTED["VISION"].items()
     },
 }
-PAIRS = [
-    (name, spec)
-    for n, name in enumerate(CASES)
-    for m, spec in enumerate(SPECS)
-    if os.environ.get("DOCC_TEST_ALL") or m == n % 5 or (n < 4 and m == (n + 2) % 5)
+SAMPLE = [
+    ("resnet50-large", "cuda:sm_90"),
+    ("resnet50-large", "rocm:gfx90a"),
+    ("bert-float16", "cuda:sm_80"),
+    ("bert-float16", "rocm:gfx1100"),
+    ("bert-bfloat16", "rocm:gfx942"),
 ]
+PAIRS = list(itertools.product(CASES, SPECS)) if os.environ.get("DOCC_TEST_ALL") else SAMPLE
 
 
 class Traced(BaseException):

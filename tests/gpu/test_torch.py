@@ -4,6 +4,7 @@ Without a GPU there are no GPU tensors. CPU tensors then play their part: the st
 use host memory, and the few things that docc asks of `torch.cuda` are mocked.
 """
 
+import os
 import time
 import warnings
 from types import SimpleNamespace
@@ -23,6 +24,13 @@ from docc.pytorch.importer import import_graph
 from docc.sdfg import interpret
 
 aten = torch.ops.aten
+REAL = os.environ.get("DOCC_TEST_GPU")
+
+
+@pytest.fixture
+def spec():
+    """The Python side is the same for both targets."""
+    return REAL or "cuda:sm_90"
 
 
 def allow_tf32(conv, matmul):
@@ -88,6 +96,7 @@ def test_a_model_on_the_cpu_is_copied_and_its_weights_only_when_they_change(targ
 
 
 @pytest.mark.filterwarnings("ignore:the model is on the CPU")
+@pytest.mark.parametrize("spec", [REAL] if REAL else ["cuda:sm_90", "rocm:gfx942"])
 def test_resnet18_on_a_small_image(target):
     model, x = torchvision.models.resnet18(), torch.randn(1, 3, 32, 32)
     for layer in model.modules():

@@ -147,7 +147,8 @@ class _Watch:
     def __init__(self, program: ResidentProgram, regions: list[int]) -> None:
         self._program = program
         self._regions = torch.tensor(regions, dtype=torch.int64, device=program.place)
-        self._hashes = self._sample().cpu().pin_memory()
+        with torch.inference_mode(False):  # Or it could not be written outside that mode.
+            self._hashes = self._sample().cpu().pin_memory()
         self._first, self._sampled = self._hashes.numpy().tobytes(), time.monotonic()
 
     def latest(self) -> bytes:
