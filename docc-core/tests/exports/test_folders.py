@@ -36,8 +36,7 @@ def test_the_layout(folder):
     assert [path.name for path in folder.parent.iterdir()] == [folder.name]
     listing = subprocess.check_output(["readelf", "-d", folder / "openmp.so"], text=True)
     needed = set(re.findall(r"NEEDED.*\[(\w+)", listing))
-    # The loader is a part of libc, and is named by any library with a thread-local variable.
-    assert "libgomp" in needed and needed <= {"ld", "libc", "libm", "libgomp"}
+    assert "libgomp" in needed and needed <= {"libc", "libm", "libgomp"}
 
 
 @pytest.mark.parametrize("device", ["cpu", "toy"])

@@ -136,14 +136,22 @@ __attribute__((constructor)) static void watch_forks(void) {
 int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel) {
   struct docc_shared shared = {call, region};
 #if DOCC_THREADED
-  static _Thread_local docc_crowding crowding;
-  shared.start = now();
-  shared.threads = team_size(&crowding, call->threads, shared.start);
+  /* A call that finds another one using this record goes on without it. */
+  static docc_crowding crowding;
+  static bool in_use;
+  shared.start = now(), shared.threads = call->threads;
+  if (!__atomic_test_and_set(&in_use, __ATOMIC_ACQUIRE)) {
+    shared.threads = team_size(&crowding, call->threads, shared.start);
+    __atomic_clear(&in_use, __ATOMIC_RELEASE);
+  }
   if (parallel && shared.threads > 1) {
     /* A nested region starts threads of its own, instead of waking the idle ones. */
     if (may_have_lost_threads()) GOMP_parallel(start_team, &shared, 1, 0);
     else start_team(&shared);
-    note_region(&crowding, shared.start, now(), 1e-9 * shared.lost, preemptions);
+    if (!__atomic_test_and_set(&in_use, __ATOMIC_ACQUIRE)) {
+      note_region(&crowding, shared.start, now(), 1e-9 * shared.lost, preemptions);
+      __atomic_clear(&in_use, __ATOMIC_RELEASE);
+    }
     return shared.fault;
   }
 #endif
