@@ -4,6 +4,7 @@ This needs pytest, pip, build and hatchling, and no docc. It runs in the order w
 """
 
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -35,21 +36,8 @@ b = Builder()
 b.output(b.sqrt(b.input("x", [4])))
 b.build(sys.argv[1]).save("model")
 """
-QUICKSTART = """
-import torch
-
-model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Linear(6, 2)).eval()
-compiled = torch.compile(model, backend="docc", options={"fallback": "error"})
-x = torch.randn(1, 3, 8, 8)
-with torch.no_grad():
-    torch.testing.assert_close(compiled(x), model(x))
-
-import docc.pytorch
-from docc.runtime import GraphExecutor
-
-docc.pytorch.export(model, x, "quickstart")
-torch.testing.assert_close(torch.from_dlpack(GraphExecutor("quickstart", "cpu")(x)[0]), model(x))
-"""
+QUICKSTART = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))[1]
+QUICKSTART += "torch.testing.assert_close(torch.from_numpy(y), model(x))"
 
 
 @pytest.fixture(scope="module")

@@ -35,8 +35,13 @@ def prepared(monkeypatch):
 @pytest.fixture
 def buffers(monkeypatch):
     """The packed buffers that are alive."""
-    alive, make = weakref.WeakSet(), weights.Buffer
-    monkeypatch.setattr(weights, "Buffer", lambda size: (alive.add(b := make(size)), b)[1])
+    alive, make = weakref.WeakSet(), weights._Copy
+
+    def noted(buffer, stamp):
+        alive.add(buffer)
+        return make(buffer, stamp)
+
+    monkeypatch.setattr(weights, "_Copy", noted)
     return alive
 
 

@@ -21,7 +21,8 @@ def _nvrtc() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise CompilerError(
-            f"the target cuda needs NVRTC: {error}. `pip install docc-target-cuda` brings it."
+            f"the target cuda needs NVRTC: {error}. "
+            "Run `pip install cuda-bindings nvidia-cuda-nvrtc`."
         ) from None
     return nvrtc
 

@@ -14,10 +14,11 @@ import itertools
 from collections.abc import Sequence
 from functools import partial
 
+from docc.codegen.serial import write_serial_map
 from docc.sdfg.nodes import Map, axes_of
 from docc.sdfg.primitives import cost_of
 from docc.sdfg.reindex import merged, reordered, stride, without_divisions
-from docc.sdfg.scalar import Expr, Op, Reduce, narrow, op, stages, widen
+from docc.sdfg.scalar import Expr, Op, Reduce, stages
 from docc.sdfg.symbolic import Axis, Size, ceil_div, hint, smaller, span, volume
 from docc.sdfg.terms import free, substitute, walk
 from docc_target_openmp.interior import write_innermost
@@ -40,7 +41,8 @@ _STREAMED_BLOCK = 1024
 def write_map(writer: Writer, node: Map) -> None:
     writer.body.reduce = partial(reduce_along, writer.cpu)
     if node.update:
-        _write_update(writer, node)
+        # Updates may meet, so they run in order on one thread.
+        write_serial_map(writer.body, node)
         return
     node = _normalised(node)
     *others, inner = node.axes
@@ -105,18 +107,6 @@ def _write_nest(
             ]
             stores = [(substitute(target, place), substitute(value, place)) for place in places]
             write_innermost(body, lane, count, stores)
-
-
-def _write_update(writer: Writer, node: Map) -> None:
-    """Updates may meet, so they run in order on one thread."""
-    body = writer.body
-    with body.loops(node.shape) as at:
-        placed = node.over((), at)
-        target, value = placed.target, placed.value
-        if node.update != "set":
-            assert node.update is not None
-            value = narrow(op(node.update, widen(target), widen(value)), target.dtype)
-        body.store(target, value)
 
 
 def _normalised(node: Map) -> Map:
