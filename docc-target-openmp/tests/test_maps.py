@@ -45,7 +45,7 @@ def test_reductions(program, seed):
     program.check()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(5))
 def test_pooling(program, seed):
     random = Random(seed)
     for pool in (pooling.max_pool, pooling.avg_pool) * 3:
@@ -67,7 +67,7 @@ def test_long_reductions_are_shared(program):
     assert listing.count("map [i0 < 64]") >= 4 and "map [i0 < 45" in listing
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(5))
 def test_scans_and_sorts(program, seed):
     random = Random(seed)
     for _ in range(3):

@@ -9,13 +9,13 @@ from docc.compiler import compile_sdfg
 from docc.ops import Tensor
 from docc.sdfg import Field
 from docc.sdfg.scalar import op
-from docc.testing import execute
+from docc.testing import harness
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, 88.72, 88.73, -103.9, -104.1, 1, 0.625, 4]
 
 
-@pytest.mark.parametrize("seed", [0, 3])
+@pytest.mark.parametrize("seed", [0, 2, 3])
 @pytest.mark.parametrize("name", EXACT)
 def test_within_two_ulps(program, name, seed):
     generator = np.random.default_rng(seed)
@@ -24,7 +24,7 @@ def test_within_two_ulps(program, name, seed):
     x = np.concatenate([x, everywhere])
     field = program.input(x.size).field
     program.output(Tensor(program.graph, Field(field.axes, op(name, field.value))))
-    (got,) = execute(program.sdfg, compile_sdfg(program.sdfg, program.target), [x])
+    (got,) = harness.execute(program.sdfg, compile_sdfg(program.sdfg, program.target), [x])
     with np.errstate(all="ignore"):
         exact = EXACT[name](x.astype(float))
         rounded = exact.astype(np.float32)

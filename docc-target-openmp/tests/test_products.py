@@ -96,7 +96,7 @@ def test_depthwise_convolution(program, seed):
     assert program.check().count("Depthwise") == 3
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("m", [2, 4])
 def test_winograd(program, seed, m, monkeypatch):
     insist_on(monkeypatch, f"winograd {m}")
@@ -165,10 +165,11 @@ def test_bfloat16_is_multiplied_in_pairs_where_the_cpu_can(program, depth):
     assert "paired" not in repr(program.optimised(fast_math=False))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(5))
 def test_narrow_groups_are_joined(program, seed):
     random = Random(seed)
     for groups, channels, columns in [(8, 4, 4), (6, 3, 2), (8, 2, 1)]:
         steps = random_steps(random)
         add_conv(program, random, groups * channels, groups * columns, groups, [3, 2], **steps)
-    assert not re.search("columns=[124],", program.check())
+    widths = map(int, re.findall(r"columns=(\d+),", program.check()))
+    assert min(widths) >= min(program.target.cpu.lanes(float32), 6)
