@@ -1,9 +1,8 @@
 """Shares the tiles of a matrix product among threads.
 
 Tiles are numbered by batch, block of rows, panel of columns, and row within the block, and each
-thread takes an equal run of that order. Shares then differ by one tile at most, for any number of
-threads. With one block, threads split the panels and each reads only its own weights; with many,
-they split the rows.
+thread starts on an equal run of that order. With one block, threads then split the panels and each
+reads only its own weights; with many, they split the rows.
 """
 
 from __future__ import annotations
@@ -16,6 +15,9 @@ from docc.codegen import loops
 from docc.sdfg.scalar import index
 from docc.sdfg.symbolic import Size, ceil_div, hint, smaller
 from docc_target_openmp.writer import Writer
+
+_SHORTEST_STRIP = 5
+"""In tiles. A shorter part of a strip would spend its time waiting for the weights."""
 
 
 @dataclass(frozen=True)
@@ -41,18 +43,19 @@ def strips(
     writer: Writer, batches: Size, tiles: Size, block: int, panels: Size, cycles: Size
 ) -> Iterator[Strip]:
     body, count = writer.body, batches * tiles * panels
-    begin, end = writer.share(count, cycles)
-    cursor = body.variable(index(begin), "cursor")
-    with body.repeat():
-        with body.when(cursor >= index(end)):
-            body.add(loops.Break())
-        at = body.size(cursor, count, "at")
-        batch, tile = writer.indices(at // panels, [batches, tiles])
-        base = body.size(tile // block * block, tiles, "base")
-        height = body.size(smaller(block, tiles - base) - 1, block, "extra") + 1
-        within = body.size(at - (batch * tiles + base) * panels, block * panels, "within")
-        panel = body.size(within // height, panels, "panel")
-        first = body.size(base + within % height, tiles, "first")
-        last = body.size(smaller(base + height, first + end - at), tiles + 1, "last")
-        yield Strip(batch, panel, base, first, last)
-        body.assign(cursor, index(at + last - first))
+    grain = min(block, hint(tiles)) or 1
+    with writer.shares(count, cycles, grain, min(grain, _SHORTEST_STRIP)) as (begin, end):
+        cursor = body.variable(index(begin), "cursor")
+        with body.repeat():
+            with body.when(cursor >= index(end)):
+                body.add(loops.Break())
+            at = body.size(cursor, count, "at")
+            batch, tile = writer.indices(at // panels, [batches, tiles])
+            base = body.size(tile // block * block, tiles, "base")
+            height = body.size(smaller(block, tiles - base) - 1, block, "extra") + 1
+            within = body.size(at - (batch * tiles + base) * panels, block * panels, "within")
+            panel = body.size(within // height, panels, "panel")
+            first = body.size(base + within % height, tiles, "first")
+            last = body.size(smaller(base + height, first + end - at), tiles + 1, "last")
+            yield Strip(batch, panel, base, first, last)
+            body.assign(cursor, index(at + last - first))

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from docc.codegen.body import Body
-from docc.codegen.loops import Handle, Pointer, address_of, intrinsic
+from docc.codegen.loops import Break, Handle, Pointer, address_of, intrinsic
 from docc.passes.implement import Planned
 from docc.runtime.memory import ALIGNMENT
-from docc.sdfg.dtypes import DType, int64
+from docc.sdfg.dtypes import DType, boolean, int64
 from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import Expr, Memlet, all_of, const, select, within
-from docc.sdfg.symbolic import Size, round_up, unflatten, volume
+from docc.sdfg.symbolic import Size, hint, round_up, unflatten, volume
 from docc_target_openmp.cpu import Cpu
 
 TEAM = Handle("team", "docc_team *")
@@ -23,6 +23,8 @@ Store = Callable[[Sequence[Size], Expr], None]
 
 _WORTH_SHARING = 2000
 """In cycles. Less work is done by one thread sooner than several could meet at a barrier."""
+_WORTH_BALANCING = 20_000
+"""Less work than this is cut into equal parts, and no thread helps another."""
 
 
 class Writer:
@@ -52,22 +54,45 @@ class Writer:
         )
         self.body.store(entry, select(inside, pixel, zero))
 
-    def share(self, count: Size, cycles: Size) -> tuple[Size, Size]:
-        """The range of `count` items that falls to this thread. All take about `cycles`."""
+    @contextmanager
+    def shares(
+        self, count: Size, cycles: Size, grain: int = 1, least: int = 1
+    ) -> Iterator[tuple[Size, Size]]:
+        """Each range of `count` items that falls to this thread. All take about `cycles`.
+
+        Ranges are best cut at multiples of `grain`, and best have `least` items or more.
+        """
+        body = self.body
+
+        def ends(name: str, *arguments: Size) -> tuple[Size, Size]:
+            first, last = (
+                body.size(
+                    intrinsic(name.format(end), TEAM, *arguments, dtype=int64), count + 1, end
+                )
+                for end in ("first", "last")
+            )
+            return first, last
+
         if count == 1 or (isinstance(cycles, int) and cycles < _WORTH_SHARING):
-            return 0, count
+            yield 0, count
+            return
         self.parallel = True
-        first, last = (
-            self.body.size(intrinsic(f"docc_{end}", TEAM, count, dtype=int64), count + 1, end)
-            for end in ("first", "last")
-        )
-        return first, last
+        if isinstance(cycles, int) and cycles < _WORTH_BALANCING:
+            yield ends("docc_{}", count)
+            return
+        least = max(least, _WORTH_SHARING * hint(count) // max(hint(cycles), 1))
+        with body.repeat():
+            with body.when(~intrinsic("docc_claim", TEAM, count, grain, least, dtype=boolean)):
+                body.add(Break())
+            yield ends("docc_{}_claimed")
 
     @contextmanager
     def shared_loops(self, shape: Sequence[Size], cycles: Size) -> Iterator[tuple[Size, ...]]:
         """This thread's part of a nest of loops."""
-        first, last = self.share(volume(shape), cycles)
-        with self.body.loop(volume(shape), "rolled", "item", start=first, stop=last) as item:
+        with (
+            self.shares(volume(shape), cycles) as (first, last),
+            self.body.loop(volume(shape), "rolled", "item", start=first, stop=last) as item,
+        ):
             yield self.indices(item, shape)
 
     def indices(self, position: Size, shape: Sequence[Size]) -> tuple[Size, ...]:

@@ -22,6 +22,7 @@ struct docc_shared {
   docc_region *region;
   int32_t fault;
   int64_t threads; /* How many to ask for. */
+  docc_share *shares;
   double start;
   int64_t lost; /* Nanoseconds, summed over the threads, that they were not on a core. */
   /* On cache lines of their own, so that waiting threads do not slow those that arrive. */
@@ -74,7 +75,7 @@ void docc_report(const docc_team *team, int32_t fault) {
 
 static void take_part(struct docc_shared *shared, int64_t thread, int64_t threads) {
   const docc_call *call = shared->call;
-  docc_team team = {thread, threads, 0, shared, call->seconds ? now() : 0};
+  docc_team team = {thread, threads, 0, shared, call->seconds ? now() : 0, shared->shares};
   shared->region(call, &team);
 }
 
@@ -145,6 +146,8 @@ int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel)
     __atomic_clear(&in_use, __ATOMIC_RELEASE);
   }
   if (parallel && shared.threads > 1) {
+    docc_share shares[shared.threads];
+    shared.shares = memset(shares, 0, sizeof shares);
     /* A nested region starts threads of its own, instead of waking the idle ones. */
     if (may_have_lost_threads()) GOMP_parallel(start_team, &shared, 1, 0);
     else start_team(&shared);

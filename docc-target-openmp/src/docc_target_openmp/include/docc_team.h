@@ -4,12 +4,21 @@
 
 #include "docc_kernel.h"
 
+/* How many items of one thread's run have been claimed: from its front in the high half of a
+   counter, and from its back in the low. Kernels use the two counters in turns. */
+typedef struct {
+  _Alignas(64) uint64_t claimed[2];
+} docc_share;
+
 /* One thread's view of the team. */
 typedef struct docc_team {
   int64_t thread, threads;
   char *scratch;
   struct docc_shared *shared;
   double clock;
+  docc_share *shares;
+  int64_t turn, helping;
+  int64_t first, last; /* The items that it claimed last. */
 } docc_team;
 
 typedef void docc_region(const docc_call *call, docc_team *team);
@@ -28,7 +37,13 @@ void docc_finish(docc_team *team, bool wait, int64_t timer);
 /* Takes the `fault` variable of a kernel. */
 void docc_report(const docc_team *team, int32_t fault);
 
-/* This thread's part of `count` items is from its first to before its last. */
+/* Gives this thread more of `count` items, or false when the kernel has no more for it. Where it
+   can, it cuts at multiples of `grain`, and into no fewer than `least`. */
+bool docc_claim(docc_team *team, int64_t count, int64_t grain, int64_t least);
+#define docc_first_claimed(team) ((team)->first)
+#define docc_last_claimed(team) ((team)->last)
+
+/* Without claims, this thread's part of `count` items is from its first to before its last. */
 #define docc_first(team, count) ((count) * (team)->thread / (team)->threads)
 #define docc_last(team, count) ((count) * ((team)->thread + 1) / (team)->threads)
 #define docc_leads(team) ((team)->thread == 0)
