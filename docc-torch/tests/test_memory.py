@@ -35,6 +35,19 @@ def test_one_graph_serves_every_storage_offset(compiled, dynamic):
         function.check(whole[start : start + 8])
 
 
+@pytest.mark.filterwarnings("ignore::docc.errors.DoccPerformanceWarning")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_as_strided_counts_its_offset_from_the_start_of_the_storage(compiled, dynamic):
+    whole = torch.arange(32.0)
+    for view in (
+        lambda x: x.as_strided((3,), (1,), 5) + 1,
+        lambda x: torch.as_strided(x[1:], (3,), (1,), storage_offset=x.storage_offset() + 2) + 1,
+    ):
+        function = compiled(view, dynamic, fullgraph=False, fallback="warn")
+        for start in (2, 4, 0):
+            function.check(whole[start : start + 10])
+
+
 def test_an_input_whose_memory_holds_the_negated_values(compiled):
     x = torch.randn(4, dtype=torch.complex64).conj().imag
     assert x.is_neg()

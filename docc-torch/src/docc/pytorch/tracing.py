@@ -27,7 +27,7 @@ from docc.pytorch.identity import identify
 from docc.pytorch.importer import Imported, import_graph
 from docc.pytorch.layouts import unshared
 from docc.pytorch.lowerings import decompositions, whole_resampling
-from docc.pytorch.overlap import guard_overlap
+from docc.pytorch.overlap import guard_offsets, guard_overlap
 from docc.pytorch.places import mark_places
 from docc.pytorch.recall import Shelf, Traced
 
@@ -55,6 +55,7 @@ def trace(
     names: Mapping[int, str] | None = None,
 ) -> Callable[..., Any]:
     """With `names` for `mark_places`, each origin has its place in the model."""
+    guard_offsets(module, inputs)
     # A kept graph serves every model that computes the same, so it must name none of them.
     shelf = _shelf_for(module, inputs) if names is None else None
     if shelf is not None and (traced := shelf.recall()) is not None:
