@@ -76,6 +76,14 @@ class Nested(nn.Module):
         return {"y": y, "more": [Pair(y.amin(0), y.amax()), None, X], "rows": X.shape[0] + 1}
 
 
+def test_a_negated_view_is_not_read_as_its_memory(exported):
+    x = torch.randn(4, dtype=torch.complex64).conj().imag
+    run = exported(nn.ReLU(), torch.randn(4))
+    with pytest.raises(InputError, match="resolve_neg"):
+        run(x)
+    assert_matches(run, nn.ReLU(), x.resolve_neg())
+
+
 def test_keyword_inputs_and_nested_outputs(exported):
     x, y = torch.randn(3, 4), torch.randn(5, 4)
     rows = {0: Dim("rows")}

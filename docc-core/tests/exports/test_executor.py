@@ -10,7 +10,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from docc.errors import InputError, OptionError, OutOfMemoryError, OutOfRangeError, TargetError
+from docc.errors import (
+    FormatError,
+    InputError,
+    OptionError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    TargetError,
+)
 from docc.runtime import GraphExecutor, dlpack
 from docc.runtime.loader import load_library
 from docc.runtime.timing import BenchmarkResult, Schedule
@@ -234,6 +241,9 @@ def test_a_library_may_be_named(folder, affine):
     assert_weights_are(1, GraphExecutor(folder / "toy.so", "toy").to("cpu"), affine)
     with pytest.raises(TargetError, match=r'toy.so was not exported for "cpu"'):
         GraphExecutor(folder / "toy.so", "cpu")
+    for name in ("absent.so", "manifest.json"):
+        with pytest.raises(FormatError, match=rf'its libraries \(.*"toy.so".* but got .*{name}'):
+            GraphExecutor(folder / name)
 
 
 def test_a_pickle_needs_no_folder_no_compiler_and_no_torch(copy, affine):

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from docc.errors import InputError, OptionError
+from docc.errors import FormatError, InputError, OptionError
 from docc.runtime import abi
 from docc.runtime.instance import Instance, Params, spec_text
 from docc.runtime.manifest import WEIGHTS, Bundle
@@ -40,8 +40,15 @@ class GraphExecutor:
     def __init__(self, module_path: str | os.PathLike[str], device: str = "cpu") -> None:
         """`module_path` is an exported folder, or one library in it."""
         path = Path(module_path)
-        folder, only = (path.parent, path.name) if path.is_file() else (path, None)
-        self._start(Bundle.read(folder), str(device), {}, only)
+        is_library = path.is_file() or (path.suffix == ".so" and not path.exists())
+        folder, only = (path.parent, path.name) if is_library else (path, None)
+        bundle = Bundle.read(folder)
+        if only is not None and only not in bundle.libraries:
+            raise FormatError(
+                f"expected the folder {folder} or one of its libraries "
+                f"({_quoted([*bundle.libraries])}), but got {path}"
+            )
+        self._start(bundle, str(device), {}, only)
         self._loaded = self._instance_on(self._device, only, folder / WEIGHTS)
 
     def _start(

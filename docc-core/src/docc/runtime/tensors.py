@@ -136,6 +136,9 @@ def view_of(value: Any, what: str, expected: str, kind: str, dlpack_type: int) -
             return Tensor(np.asarray(value))
         except ValueError as error:
             raise InputError(f"{what}: expected {expected}, but got a list: {error}") from None
+    if hasattr(value, "is_neg") and value.is_neg():
+        # PyTorch puts off a negation by setting a bit, which DLPack drops without a word.
+        raise InputError(f"{what} is a negated view of its memory. Pass its .resolve_neg().")
     try:
         # A tensor that tracks gradients refuses DLPack, and nothing here needs them.
         value = value.detach() if getattr(value, "requires_grad", False) else value
