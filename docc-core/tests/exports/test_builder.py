@@ -95,6 +95,14 @@ def test_dynamic_dimensions_and_many_kinds_of_operator():
         program(x, i * 0)
 
 
+def test_equality_and_shifts_are_elementwise():
+    b = Builder()
+    i = b.input("i", (3,), "int64")
+    b.output(b.where(i == 1, 1 << i, i >> 1) + (i != 0))
+    assert b.build("sequential")(np.array([0, 1, 6]))[0].tolist() == [0, 3, 4]
+    assert i in {i}
+
+
 def test_every_dtype_and_empty_and_scalar_shapes_go_in_and_out(tmp_path):
     names = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
     dtypes, shapes = [*names.split(), ml_dtypes.bfloat16], [(3,), (), (0, 2)]
@@ -144,6 +152,13 @@ def test_names_stay_text(tmp_path):
         (lambda b: b.input("x") + Builder().input("y"), "another builder"),
         (lambda b: b.input("x") + np.ones(2), "an array is no operand"),
         (lambda b: b.softmax(b.input("x", (2,)), axis=0), "softmax.*'axis'"),
+        (lambda b: b.clamp(b.input("x", (2,)), None, 1), "a value or a number, but got None"),
+        (lambda b: b.input("x", (2,)) @ 2, r"matmul\(x: float32\[2\]\)"),
+        (lambda b: b.split(b.input("x", (4,)), 2), "each part's length"),
+        (lambda b: b.narrow(b.input("x", (4,)), 0, 0, 3, -1), "step must be positive"),
+        (lambda b: b.unfold(b.input("x", (4,)), 0, 6, -1), "step must be positive"),
+        (lambda b: b.searchsorted(b.input("x", (2, 4)), b.input("y", (3, 4))), "one for each row"),
+        (lambda b: b.dim("n", 1.5), "positive integers"),
     ],
 )
 def test_a_wrong_graph_is_refused(define, message):

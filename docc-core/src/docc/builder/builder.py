@@ -58,10 +58,13 @@ class Builder:
             if (low, high, multiple_of) != (1, None, 1):
                 raise GraphError(f"the dimension {name!r} is in use, so its bounds are settled")
             return self._dims[name]
-        if low < 1 or multiple_of < 1:
-            raise GraphError(f"low and multiple_of of the dimension {name!r} must be positive")
-        least = low + -low % multiple_of
-        most = math.inf if high is None else high - high % multiple_of
+        if not all(
+            isinstance(n, int | np.integer) and n > 0 for n in (low, high or 1, multiple_of)
+        ):
+            raise GraphError(f"the bounds of the dimension {name!r} must be positive integers")
+        multiple_of = int(multiple_of)
+        least = int(low) + -int(low) % multiple_of
+        most = math.inf if high is None else int(high) - int(high) % multiple_of
         if least > most:
             raise GraphError(f"no size fits the bounds of the dimension {name!r}")
         usual = min(max(least, _USUAL_SIZE + -_USUAL_SIZE % multiple_of), most)
@@ -99,6 +102,9 @@ class Builder:
             kwargs["dtype"] = _dtype(kwargs["dtype"])
         if op is OPERATORS["convert"] and len(args) == 2:
             args = args[0], _dtype(args[1])
+        for operand in (*args, *(x for key, x in kwargs.items() if key != "dtype")):
+            if op.elementwise and not isinstance(operand, Value | int | float | Sym | DType):
+                raise GraphError(f"{name}: expected a value or a number, but got {operand!r}")
         step, label = Step(name, op, args, kwargs), f"%{len(self._steps)}"
         if op.results is None:
             self._steps[step] = [Value(self, step, label)]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from docc.errors import GraphError
 from docc.ops import (
     Tensor,
     activations,
@@ -78,6 +79,12 @@ _VALUES_AND_POSITIONS = "cummax cummin max_along min_along sort topk kthvalue me
 _ALIASES = {"abs": "absolute", "pow": "power", "sum": "total", "cast": "convert"}
 
 
+def _count(x: object, lengths: Sequence[object], dim: int = 0) -> int:
+    if not isinstance(lengths, Sequence):
+        raise GraphError(f"split: expected a list with each part's length, but got {lengths!r}")
+    return len(lengths)
+
+
 def _table() -> dict[str, Operator]:
     table = {
         name: Operator(function, elementwise=True)
@@ -93,7 +100,7 @@ def _table() -> dict[str, Operator]:
         table[name] = Operator(getattr(creation, name), creates=True)
     for name in _VALUES_AND_POSITIONS.split():
         table[name] = Operator(getattr(sequences, name), results=lambda *_, **__: 2)
-    table["split"] = Operator(views.split, results=lambda x, lengths, dim=0: len(lengths))
+    table["split"] = Operator(views.split, results=_count)
     return table | {alias: table[name] for alias, name in _ALIASES.items()}
 
 

@@ -83,9 +83,9 @@ class Replay:
         self.graph.origin = (Origin(step.name),)
         try:
             return step.operator.function(*[self.graph] * step.operator.creates, *args, **kwargs)
-        except (GraphError, TypeError) as error:
+        except (ValueError, TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
             operands = ", ".join(f"{x}: {self.tensor(x)}" for x in step.operands)
-            raise GraphError(f"{step.name}({operands}): {error}") from None
+            raise GraphError(f"{step.name}({operands}): {error}") from error
 
 
 def trial_sizes(symbols: Sequence[Symbol]) -> Iterator[dict[Symbol, int]]:

@@ -44,7 +44,7 @@ def _method(name: str, reflected: bool = False) -> Callable[..., Value]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
-    """A tensor of a Builder's graph. `==` is identity: to compare elements use `builder.eq`."""
+    """A tensor of a Builder's graph."""
 
     builder: Builder
     source: Input | Step
@@ -71,8 +71,12 @@ class Value:
     __and__ = __rand__ = _method("bitwise_and")
     __or__ = __ror__ = _method("bitwise_or")
     __xor__ = __rxor__ = _method("bitwise_xor")
+    __lshift__, __rlshift__ = _method("shift_left"), _method("shift_left", reflected=True)
+    __rshift__, __rrshift__ = _method("shift_right"), _method("shift_right", reflected=True)
     __invert__ = _method("bitwise_not")
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
+    __eq__, __ne__ = _method("eq"), _method("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
 
 def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:

@@ -12,7 +12,7 @@ from docc.ops.pointwise import converted
 from docc.ops.products import call
 from docc.ops.promotion import result_type
 from docc.ops.reductions import Fiber, accumulating, argmax, argmin, reduction
-from docc.ops.tensor import Tensor
+from docc.ops.tensor import Tensor, differ
 from docc.ops.views import movedim, narrow, reshape, squeeze
 from docc.sdfg import Operation
 from docc.sdfg.dtypes import DType, int64
@@ -116,6 +116,11 @@ def searchsorted(edges: Tensor, values: Tensor, right: bool = False) -> Tensor:
 
     A binary search: each map settles one bit of the answer, from the highest down.
     """
+    rows = edges.shape[:-1]
+    if not edges.rank or (
+        rows and (edges.rank != values.rank or any(map(differ, rows, values.shape)))
+    ):
+        raise GraphError(f"the edges {edges} are neither one row nor one for each row of {values}")
     dtype, length = result_type(edges, values), edges.shape[-1]
     edges, values = converted(edges, dtype), converted(values, dtype)
 

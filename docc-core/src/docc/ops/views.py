@@ -100,8 +100,14 @@ def squeeze(x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
     return reshape(x, [n for dim, n in enumerate(x.shape) if n != 1 or dim not in chosen])
 
 
+def _require_forward(step: Size) -> None:
+    if at_most(step, 0):
+        raise GraphError(f"a slice's step must be positive, but is {step}")
+
+
 def narrow(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> Tensor:
     """`length` elements along `dim`, from `start` on."""
+    _require_forward(step)
     dim = x.dim(dim)
     if not x.rank or (
         at_most(1, length)
@@ -115,8 +121,7 @@ def narrow(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> Te
 
 def slice_bounds(extent: Size, start: Size | None, end: Size | None, step: Size) -> Shape:
     """The first position and the length of a Python slice."""
-    if at_most(step, 0):
-        raise GraphError(f"a slice's step must be positive, but is {step}")
+    _require_forward(step)
 
     def clipped(position: Size) -> Size:
         if at_most(2**62, position):  # PyTorch's way to say "to the end".
@@ -192,6 +197,7 @@ def repeat(x: Tensor, counts: Sequence[Size]) -> Tensor:
 
 def unfold(x: Tensor, dim: int, size: Size, step: Size) -> Tensor:
     """The windows along `dim`, each laid out along a new last dimension."""
+    _require_forward(step)
     if not x.rank:
         return narrow(unsqueeze(x, 0), 0, 0, size)
     dim = x.dim(dim)
