@@ -1,4 +1,4 @@
-"""The snippets of the pages on deployment, the builder and the format."""
+"""The snippets of the pages on options, deployment, the builder and the format."""
 
 import json
 import re
@@ -18,6 +18,21 @@ def snippets(page, language):
     found = re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text("utf-8"), re.S | re.M)
     assert found
     return found
+
+
+def test_the_snippets_on_options_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCC_CACHE_DIR", str(tmp_path))
+    *basics, generation = snippets("options.md", "python")
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    names, counts = {}, torch._dynamo.utils.counters["stats"]
+    exec("".join(basics), names)
+    before = counts["unique_graphs"]
+    exec(generation, names)
+    assert counts["unique_graphs"] - before == 3
+    llm, tokens = names["llm"], names["tokens"]
+    del llm.forward
+    assert torch.equal(llm.generate(tokens[:, :3], max_new_tokens=6), tokens)
 
 
 def test_the_snippets_run(tmp_path, monkeypatch):
