@@ -12,6 +12,7 @@ from docc.sdfg.scalar import op
 from docc.testing import harness
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
+EXACT["one_plus_exp"] = lambda x: 1 + np.exp(x)
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, 88.72, 88.73, -103.9, -104.1, 1, 0.625, 4]
 
 

@@ -34,6 +34,14 @@ DOCC_INLINE float docc_exp_float32(float x) {
   return vanishes ? 0.0f : result;
 }
 
+DOCC_INLINE float docc_one_plus_exp_float32(float x) {
+  float low = x < -20.0f ? -20.0f : x;
+  int32_t n;
+  float p = docc_exp_reduced(low > 89.0f ? 89.0f : low, &n);
+  return DOCC_FMA(p + p, docc_power_of_two(n - 1), 1.0f); /* 2^n itself may overflow too soon. */
+}
+#define docc_one_plus_exp_float64(x) (1.0 + docc_exp_float64(x))
+
 DOCC_INLINE float docc_log_float32(float x) {
   bool subnormal = x < 0x1p-126f;
   uint32_t bits = docc_bits(subnormal ? x * 0x1p23f : x);
