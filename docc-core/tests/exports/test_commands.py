@@ -31,7 +31,7 @@ def test_run(docc, affine):
     assert np.load("output0.npy").tolist() == [[9.5] * 8] * 2
     safetensors.numpy.save_file(affine.weights(2), "other")
     options = "-o", "a/b", "--device", "toy", "--params", "other"
-    _, said, _ = docc("run", "pick=pick.npy", "x=a=x.npy", *options)
+    _, said, _ = docc("run", "pick=pick.npy", *options, "x=a=x.npy")
     assert "row: float32[1, 8] -> a/b/output1.npy" in said
     assert np.load("a/b/output1.npy").tolist() == [[18.5] * 8]
 

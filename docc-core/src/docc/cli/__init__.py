@@ -25,7 +25,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for family in pkgutil.iter_modules(__path__):
         if not family.name.startswith("_"):
             importlib.import_module(f"{__name__}.{family.name}").add_commands(commands)
-    parsed = parser.parse_args(arguments)
+    parsed, rest = parser.parse_known_args(arguments)
+    # argparse ends a list of positional arguments at the first option.
+    if "inputs" in parsed and not any(word.startswith("-") for word in rest):
+        parsed.inputs = [*parsed.inputs, *rest]
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         return parsed.action(parsed) or 0
     except (DoccError, OSError) as error:
