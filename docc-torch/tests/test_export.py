@@ -84,6 +84,15 @@ def test_a_negated_view_is_not_read_as_its_memory(exported):
     assert_matches(run, nn.ReLU(), x.resolve_neg())
 
 
+@pytest.mark.parametrize("part", [slice(4, 14), slice(0, 20, 2)])
+def test_as_strided_of_an_example_that_lies_inside_a_larger_tensor(exported, part):
+    model = Forward(lambda x: x[1:].as_strided((3,), x.stride(), x[2:].storage_offset()) + 1)
+    x = torch.arange(20.0)[part]
+    with pytest.raises(UnsupportedError, match=r"storage of 'x'.*clone"):
+        exported(model, x)
+    assert_matches(exported(model, x.clone()), model, x)
+
+
 def test_keyword_inputs_and_nested_outputs(exported):
     x, y = torch.randn(3, 4), torch.randn(5, 4)
     rows = {0: Dim("rows")}

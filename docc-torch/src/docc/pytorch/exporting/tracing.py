@@ -6,6 +6,7 @@ the importer with the same operators.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ from docc.pytorch.exporting.sources import (
     weights_of,
 )
 from docc.pytorch.importer import import_graph
-from docc.pytorch.layouts import memory_order
+from docc.pytorch.layouts import is_dense, memory_order
 from docc.pytorch.lowerings import DTYPES, decompositions, whole_resampling
 from docc.pytorch.scalars import dtype_of
 from docc.pytorch.scope import fake
@@ -48,6 +49,7 @@ def describe(
         if source.example.dtype not in DTYPES or source.example.layout is not torch.strided:
             kind = f"{source.example.dtype}, {source.example.layout}"
             raise UnsupportedError(f"docc cannot hold {source.names[0]!r}, which is {kind}")
+    _refuse_reading_storage(program, sources)
     sizes = DynamicSizes(program, inputs)
     fakes = [sizes.fake(source.example) for source in sources]
     aten, output_names = _decompose(program, sources, fakes, sizes)
@@ -90,10 +92,39 @@ def describe(
     }
 
 
+def _refuse_reading_storage(program: ExportedProgram, sources: Sequence[Source]) -> None:
+    """An export gets each tensor without its storage, so `as_strided` must not depend on that."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    views = {
+        placeholders[position]: source.names[0]
+        for source in sources
+        if not _fills_its_storage(source.example)
+        for position in source.placeholders
+    }
+    for node in program.graph.nodes:
+        if node.args and isinstance(base := node.args[0], fx.Node) and base in views:
+            if str(node.target).startswith("aten.as_strided"):
+                raise UnsupportedError(
+                    f"{node.target} reads the storage of {views[base]!r}, which has an offset or "
+                    "gaps there. Export with a .clone() of it."
+                )
+            if node.target is operator.getitem or getattr(node.target, "is_view", False):
+                views[node] = views[base]
+
+
+def _fills_its_storage(tensor: torch.Tensor) -> bool:
+    shape, strides = _hints(tensor.shape), _hints(tensor.stride())
+    return _hints([tensor.storage_offset()]) == (0,) and is_dense(shape, strides)
+
+
+def _hints(sizes: Sequence[Any]) -> tuple[int, ...]:
+    values = (n.node.hint if isinstance(n, torch.SymInt) else n for n in sizes)
+    return tuple(1 if value is None else int(value) for value in values)
+
+
 def _as_traced(tensor: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
     """In the example's order of memory, on which the program's views may depend."""
-    steps = (n.node.hint or 1 if isinstance(n, torch.SymInt) else n for n in example.stride())
-    order = memory_order(tuple(steps))
+    order = memory_order(_hints(example.stride()))
     if order == sorted(order):
         return tensor
     return tensor.permute(order).contiguous().permute([*map(order.index, sorted(order))])
