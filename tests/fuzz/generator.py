@@ -106,7 +106,7 @@ class _Generator:
         return name
 
     def weight(self, shape, x, fan_in):
-        return self.input(shape, x.dtype, self.chance(0.75), fan_in**-0.5)
+        return self.input(shape, x.dtype, self.chance(0.75), max(fan_in, 1) ** -0.5)
 
     def partner(self, x, mixed=True):
         """An earlier value of the same shape, which closes a diamond, or one that broadcasts."""
@@ -274,7 +274,7 @@ class _Generator:
         if x.ndim < 3 or not x.is_floating_point():
             return None
         rank, channels = x.ndim - 2, x.shape[1]
-        if channels == self.size:
+        if channels in (0, self.size):
             return None
         groups = self.pick(1, 1, 1, channels, math.gcd(channels, self.pick(2, 4, 8)))
         each = self.pick(1, 1, 2) if groups == channels > 1 else self.pick(*EXTENTS[: 13 - groups])

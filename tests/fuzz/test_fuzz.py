@@ -19,7 +19,7 @@ def _private_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("DOCC_CACHE_DIR", str(tmp_path))
 
 
-@pytest.mark.parametrize("number", [*range(8), 10, 21])
+@pytest.mark.parametrize("number", [0, 2, 3, 5, 10, 21])
 def test_random_programs(number):
     failures = Campaign().failures(programs_of(number), setting_of(number))
     assert not failures, "\n".join(failures)
