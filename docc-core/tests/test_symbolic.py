@@ -7,19 +7,8 @@ from random import Random
 import pytest
 
 from docc.sdfg.reindex import inverse, recombined
-from docc.sdfg.symbolic import (
-    Axis,
-    at_most,
-    coefficient,
-    dense_strides,
-    evaluate,
-    flatten,
-    larger,
-    smaller,
-    span,
-    symbol,
-    unflatten,
-)
+from docc.sdfg.strides import dense_strides, flatten, unflatten
+from docc.sdfg.symbolic import Axis, at_most, coefficient, evaluate, larger, smaller, span, symbol
 
 N, M = symbol("n"), symbol("m", low=4, high=40, multiple_of=4)
 ROW, COLUMN, LANE = Axis("row", N), Axis("column", M), Axis("lane", 8)

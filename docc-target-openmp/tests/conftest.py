@@ -22,7 +22,8 @@ from docc.passes.implement import cheapest
 from docc.plugins import find_target
 from docc.sdfg import Graph, Role
 from docc.sdfg.dtypes import float32
-from docc.sdfg.symbolic import dense_strides, evaluate, symbol
+from docc.sdfg.strides import dense_strides
+from docc.sdfg.symbolic import evaluate, symbol
 from docc.testing import assert_matches_interpreter, harness
 
 MACHINES = ["native", "x86-64-v3", "aarch64", "x86-64-v2", "sanitized"]

@@ -332,3 +332,9 @@ def test_autocast(compiled, dtype, mode):
     for got, want in zip(actual, expected, strict=True):
         rounding = torch.finfo(dtype).eps * want.abs().max().item()
         torch.testing.assert_close(got, want, rtol=0, atol=2 * rounding)
+
+
+def test_a_constant_nan_keeps_its_sign(agree):
+    for nan in (math.nan, -math.nan):
+        torch.compiler.reset()
+        agree(lambda x, nan=nan: {"copysign": torch.copysign(x, nan)}, torch.ones(3), exact=True)

@@ -11,7 +11,8 @@ from docc.ops import Tensor
 from docc.plugins import find_target
 from docc.sdfg import Graph, Role
 from docc.sdfg.dtypes import float32
-from docc.sdfg.symbolic import dense_strides, symbol
+from docc.sdfg.strides import dense_strides
+from docc.sdfg.symbolic import symbol
 from docc.testing import assert_matches_interpreter
 from docc.testing.gpu import StandIn
 

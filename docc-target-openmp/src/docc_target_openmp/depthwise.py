@@ -21,7 +21,8 @@ from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Shape
 from docc.sdfg.operations import Conv
 from docc.sdfg.scalar import const, op
-from docc.sdfg.symbolic import Size, ceil_div, hint, smaller, symbol, unflatten, volume
+from docc.sdfg.strides import unflatten
+from docc.sdfg.symbolic import Size, ceil_div, hint, smaller, symbol, volume
 from docc_target_openmp.packing import channels_first, channels_last
 from docc_target_openmp.writer import CpuOperation, Store, Writer
 

@@ -17,7 +17,8 @@ from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Shape
 from docc.sdfg.reindex import recombined
 from docc.sdfg.scalar import Expr, equal, fresh_axes, op, reduce, widen
-from docc.sdfg.symbolic import Size, ceil_div, hint, larger, round_up, smaller, unflatten, volume
+from docc.sdfg.strides import unflatten
+from docc.sdfg.symbolic import Size, ceil_div, hint, larger, round_up, smaller, volume
 from docc_target_openmp.microkernel import Product, Rows, Tile, multiply
 from docc_target_openmp.packing import steps
 from docc_target_openmp.partition import balanced_block, strips

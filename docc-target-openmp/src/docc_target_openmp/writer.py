@@ -13,7 +13,8 @@ from docc.runtime.memory import ALIGNMENT
 from docc.sdfg.dtypes import DType, boolean, int64
 from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import Expr, Memlet, all_of, const, select, within
-from docc.sdfg.symbolic import Size, hint, round_up, unflatten, volume
+from docc.sdfg.strides import unflatten
+from docc.sdfg.symbolic import Size, hint, round_up, volume
 from docc_target_openmp.cpu import Cpu
 
 TEAM = Handle("team", "docc_team *")

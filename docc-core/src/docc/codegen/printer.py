@@ -172,8 +172,8 @@ def _constant(term: Const) -> str:
     if not dtype.is_float:
         return f"({_type(dtype)}){_integer(int(value))}"
     if not math.isfinite(value):
-        text = "DOCC_NAN" if math.isnan(value) else f"{'-' * (value < 0)}DOCC_INFINITY"
-        return f"({_type(dtype)}){text}"
+        sign = "-" * term.text.startswith("-")
+        return f"({_type(dtype)}){sign}DOCC_{'NAN' if math.isnan(value) else 'INFINITY'}"
     text = f"{dtype.numpy.type(value)!s}{'f' * (dtype.bytes == 4)}"
     return f"({text})" if text.startswith("-") else text
 

@@ -21,7 +21,8 @@ from docc.sdfg.scalar import (
     reduce,
     stages,
 )
-from docc.sdfg.symbolic import Axis, Size, ceil_div, dense_strides, flatten, hint, unflatten, volume
+from docc.sdfg.strides import dense_strides, flatten, unflatten
+from docc.sdfg.symbolic import Axis, Size, ceil_div, hint, volume
 from docc.sdfg.terms import replace_terms, substitute, walk
 
 _LONGEST_STAGE = 1 << 16

@@ -31,7 +31,8 @@ from docc.sdfg.scalar import (
     reduce,
     within,
 )
-from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, span, unflatten, volume
+from docc.sdfg.strides import unflatten
+from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, span, volume
 
 _SHAPES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64))
 _LOAD_CYCLES = 600

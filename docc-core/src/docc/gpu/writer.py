@@ -16,7 +16,8 @@ from docc.sdfg.dtypes import DType, dtype_named, int32, int64
 from docc.sdfg.nodes import Field, Library
 from docc.sdfg.reindex import recombined, stride
 from docc.sdfg.scalar import TRUE, Expr, Op, cast, op
-from docc.sdfg.symbolic import Axis, Size, ceil_div, smaller, unflatten, volume
+from docc.sdfg.strides import unflatten
+from docc.sdfg.symbolic import Axis, Size, ceil_div, smaller, volume
 from docc.sdfg.terms import replace_terms
 
 SCRATCH = Handle("scratch", "void *")

@@ -17,7 +17,8 @@ from docc.ops.creation import scalar
 from docc.runtime.loader import load_library
 from docc.sdfg import Container, Field, Graph, Native
 from docc.sdfg.scalar import Expr
-from docc.sdfg.symbolic import Sym, dense_strides
+from docc.sdfg.strides import dense_strides
+from docc.sdfg.symbolic import Sym
 
 
 class Kernel:

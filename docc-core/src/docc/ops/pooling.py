@@ -25,16 +25,8 @@ from docc.sdfg.scalar import (
     widen,
     within,
 )
-from docc.sdfg.symbolic import (
-    Size,
-    at_most,
-    ceil_div,
-    dense_strides,
-    flatten,
-    larger,
-    smaller,
-    volume,
-)
+from docc.sdfg.strides import dense_strides, flatten
+from docc.sdfg.symbolic import Size, at_most, ceil_div, larger, smaller, volume
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from docc.ops.pointwise import converted
 from docc.ops.tensor import Scalar, Tensor
 from docc.sdfg.dtypes import DType, boolean, float32, float64, int64
 from docc.sdfg.scalar import Expr, cast, equal, fresh_axes, index, op, reduce, select
-from docc.sdfg.symbolic import Axis, Size, dense_strides, flatten, volume
+from docc.sdfg.strides import dense_strides, flatten
+from docc.sdfg.symbolic import Axis, Size, volume
 
 Dims: TypeAlias = int | Sequence[int] | None
 

@@ -19,7 +19,8 @@ from docc.sdfg import Map, Shape
 from docc.sdfg.dtypes import boolean, int64
 from docc.sdfg.nodes import axes_of, positions
 from docc.sdfg.scalar import Expr, cast, const, equal, guarded, index, lookup, op, select
-from docc.sdfg.symbolic import Size, dense_strides, flatten, unflatten, volume
+from docc.sdfg.strides import dense_strides, flatten, unflatten
+from docc.sdfg.symbolic import Size, volume
 
 Places = Callable[..., Sequence[Size]]
 """Gives the indices at which the value with the indices that it is called with is written."""

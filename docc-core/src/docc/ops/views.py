@@ -9,18 +9,8 @@ from docc.errors import GraphError, UnsupportedError
 from docc.ops.tensor import Tensor, differ, dimension, replaced
 from docc.sdfg import Shape
 from docc.sdfg.scalar import Expr, index, lookup
-from docc.sdfg.symbolic import (
-    Size,
-    at_most,
-    ceil_div,
-    dense_strides,
-    flatten,
-    hint,
-    larger,
-    smaller,
-    unflatten,
-    volume,
-)
+from docc.sdfg.strides import dense_strides, flatten, unflatten
+from docc.sdfg.symbolic import Size, at_most, ceil_div, hint, larger, smaller, volume
 
 
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:

@@ -15,7 +15,8 @@ from dataclasses import replace
 from docc.sdfg.nodes import SDFG, Container, Library, Map
 from docc.sdfg.reindex import stride
 from docc.sdfg.scalar import Memlet
-from docc.sdfg.symbolic import Axis, dense_strides, hint, volume
+from docc.sdfg.strides import dense_strides
+from docc.sdfg.symbolic import Axis, hint, volume
 from docc.sdfg.terms import free
 
 

@@ -22,7 +22,8 @@ from docc.sdfg.nodes import (
     result_of,
 )
 from docc.sdfg.scalar import narrow
-from docc.sdfg.symbolic import Size, Symbol, dense_strides
+from docc.sdfg.strides import dense_strides
+from docc.sdfg.symbolic import Size, Symbol
 from docc.sdfg.terms import replace_terms
 
 

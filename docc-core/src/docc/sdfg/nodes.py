@@ -26,7 +26,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from docc.sdfg.dtypes import DType
 from docc.sdfg.scalar import TRUE, Expr, Memlet, Var, memlets
-from docc.sdfg.symbolic import Axis, Size, Symbol, flatten, hint, volume
+from docc.sdfg.strides import flatten
+from docc.sdfg.symbolic import Axis, Size, Symbol, hint, volume
 from docc.sdfg.terms import substitute
 
 if TYPE_CHECKING:

@@ -19,7 +19,8 @@ from docc.sdfg.nodes import (
     Node,
 )
 from docc.sdfg.scalar import Expr, Op, Reduce, Var
-from docc.sdfg.symbolic import Axis, Symbol, dense_strides
+from docc.sdfg.strides import dense_strides
+from docc.sdfg.symbolic import Axis, Symbol
 from docc.sdfg.terms import replace_terms, walk
 
 _UPDATES = {None: "=", "set": ":=", "add": "+=", "mul": "*=", "max": "max=", "min": "min="}

@@ -6,21 +6,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from docc.sdfg.nodes import Computation, axes_of, positions
-from docc.sdfg.symbolic import (
-    Axis,
-    Division,
-    Poly,
-    Size,
-    coefficient,
-    dense_strides,
-    flatten,
-    hint,
-    recombine,
-    terms,
-    total,
-    unflatten,
-    volume,
-)
+from docc.sdfg.strides import dense_strides, flatten, recombine, unflatten
+from docc.sdfg.symbolic import Axis, Division, Poly, Size, coefficient, hint, terms, total, volume
 from docc.sdfg.terms import T, Term, Visit, rewrite, walk
 
 N = TypeVar("N", bound=Computation)

@@ -250,7 +250,9 @@ def const(value: Number, dtype: DType) -> Const:
     """The value of `dtype` that a cast of `value` gives."""
     if dtype.is_float:
         with np.errstate(over="ignore"):
-            return Const(repr(float(dtype.numpy.type(value))), dtype)
+            rounded = float(dtype.numpy.type(value))
+        # `repr` drops the sign of a NaN, which `copysign` can see.
+        return Const("-" * bool(np.signbit(rounded)) + repr(abs(rounded)), dtype)
     if dtype.kind == "bool":
         return Const(repr(bool(value)), dtype)
     if isinstance(value, float):

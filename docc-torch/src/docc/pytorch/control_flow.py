@@ -19,7 +19,7 @@ from docc.pytorch.scalars import dtype_of, element
 from docc.sdfg import SDFG, Branch, Container, Field, Graph, Loop, Role
 from docc.sdfg.dtypes import boolean, int64
 from docc.sdfg.scalar import Expr
-from docc.sdfg.symbolic import dense_strides
+from docc.sdfg.strides import dense_strides
 
 if TYPE_CHECKING:
     from docc.pytorch.scope import Scope

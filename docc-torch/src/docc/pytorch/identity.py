@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import struct
 import sys
 import types
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 _LITERALS = (
-    *(type(None), type(...), bool, int, float, complex, str, torch.Size),
+    *(type(None), type(...), bool, int, complex, str, torch.Size),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 _STABLE_MODULES = ("torch", "builtins", "math", "operator", "_operator")
@@ -74,6 +75,8 @@ class _Speller:
                 yield f"{node.op} {_target(node)} {self._value(parts)}"
 
     def _value(self, value: Any) -> str:
+        if type(value) is float:
+            return struct.pack("d", value).hex(".")  # `repr` drops the sign of a NaN.
         if type(value) in _LITERALS:
             return repr(value)
         match value:

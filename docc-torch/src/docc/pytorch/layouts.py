@@ -9,7 +9,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from docc.sdfg import Shape
-from docc.sdfg.symbolic import dense_strides, hint
+from docc.sdfg.strides import dense_strides
+from docc.sdfg.symbolic import hint
 
 
 def memory_order(strides: Shape) -> list[int]:

@@ -15,7 +15,8 @@ from docc.plugins import Target
 from docc.sdfg import Graph, Role, interpret
 from docc.sdfg.dtypes import DType, float32, int64
 from docc.sdfg.primitives import Array
-from docc.sdfg.symbolic import Size, Symbol, dense_strides, evaluate, symbol
+from docc.sdfg.strides import dense_strides
+from docc.sdfg.symbolic import Size, Symbol, evaluate, symbol
 from docc.testing.conformance.suite import Failures, Suite
 from docc.testing.harness import TOLERANCES, execute
 

@@ -23,7 +23,8 @@ from docc.ops import (
 )
 from docc.sdfg import SDFG, Branch, Container, Graph, Loop, Role
 from docc.sdfg.dtypes import DType, bfloat16, boolean, float16, float32, float64, int8, int32, int64
-from docc.sdfg.symbolic import Size, dense_strides
+from docc.sdfg.strides import dense_strides
+from docc.sdfg.symbolic import Size
 from docc.testing.conformance.programs import Draft, M, N, Programs, Writer
 
 
