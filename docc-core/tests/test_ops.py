@@ -308,6 +308,12 @@ def test_one_graph_serves_every_size(length):
     np.testing.assert_allclose(result, np.vstack([values, values[-3::2]]).reshape(2, -1).mean(1))
 
 
+def test_a_long_float64_sum_is_within_one_rounding():
+    columns = np.full((2000, 2), 0.1)
+    got = run(lambda x: reductions.total(x, 0), columns)
+    np.testing.assert_array_max_ulp(got, np.full(2, math.fsum(columns[:, 0])), 1)
+
+
 def test_faults():
     with pytest.raises(OutOfRangeError):
         run(indexing.embedding, normal(3, 2), np.array([0, 3]))

@@ -182,7 +182,9 @@ class _Scope:
         inner, count = self.inside(stage.axes), len(stage.axes)
         body = inner.value(stage.body)
         body = body * np.ones((*inner.shape[:count], *[1] * len(self.shape)), body.dtype)
-        exact = np.float64 if stage.dtype.is_float else body.dtype
+        # NumPy adds one term after another along these axes, so the sum needs bits to spare.
+        wider = np.longdouble if body.dtype == np.float64 else np.float64
+        exact = wider if stage.dtype.is_float else body.dtype
         combined = _COMBINE[stage.name].reduce(
             body, axis=tuple(range(count)), dtype=exact, initial=stage.identity.value
         )
