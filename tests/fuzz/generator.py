@@ -276,6 +276,10 @@ class _Generator:
         rank, channels = x.ndim - 2, x.shape[1]
         if channels in (0, self.size):
             return None
+        if rank == 2 and channels % 16 == 0 and self.chance(0.4):  # What Winograd can take.
+            shape = [self.pick(16, 17, 32, 35, 64), channels, 3, 3]
+            weight = self.input(shape, x.dtype, True, (9 * channels) ** -0.5)
+            return f"F.conv2d({a}, {weight}, padding={self.pick(0, 1, 1, 2, (1, 0))})"
         groups = self.pick(1, 1, 1, channels, math.gcd(channels, self.pick(2, 4, 8)))
         each = self.pick(1, 1, 2) if groups == channels > 1 else self.pick(*EXTENTS[: 13 - groups])
         each = self.pick(each, 16, 32) if groups == 1 else each
@@ -284,8 +288,10 @@ class _Generator:
             window[0] = self.pick(1, 2, 4)
         fan_in = channels // groups * math.prod(window)
         bias = self.weight([groups * each], x, 1) if self.chance(0.5) else None
-        settings = f"{bias}, {self.pick(1, 1, 1, 2, 3)}, {self.pick(0, 1, 1, 2)}"
-        settings += f", dilation={self.pick(1, 1, 1, 2)}, groups={groups}"
+        stride, padding = self.pick(1, 1, 1, 2, 3), self.pick(0, 1, 1, 2)
+        if 1 in window and 1 in x.shape[2:] and padding % stride:
+            return None  # Every window lies in the padding, which can crash eager mode's oneDNN.
+        settings = f"{bias}, {stride}, {padding}, dilation={self.pick(1, 1, 1, 2)}, groups={groups}"
         if self.chance(0.12):
             weight = self.weight([channels, each, *window], x, fan_in)
             return f"F.conv_transpose{rank}d({a}, {weight}, {settings})"
