@@ -1,0 +1,58 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from docc.builder import Builder
+from docc.plugins import find_target
+from docc.testing.gpu import StandIn
+
+from .releases import RELEASES, Release, is_in_history
+
+MODELS = ["static", "dynamic", "tied", "several", "built", "bfloat16", "libraries"]
+
+
+@pytest.fixture(scope="package", params=RELEASES)
+def release(request, tmp_path_factory, need):
+    """DOCC_TEST_RELEASES names a folder that keeps what was built, from one run to the next."""
+    need("git", "tar")
+    commit = RELEASES[request.param]
+    if not is_in_history(commit):
+        pytest.skip(f"needs the commit {commit}, which only a whole clone has")
+    kept = os.environ.get("DOCC_TEST_RELEASES")
+    folder = Path(kept).resolve() if kept else tmp_path_factory.mktemp("releases")
+    return Release(commit, folder / commit)
+
+
+@pytest.fixture(params=MODELS)
+def export(request, release):
+    return release.export(request.param)
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOCC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="package")
+def todays_export(tmp_path_factory, _private_cache):
+    """A model that doubles two floats. Its folder has today's headers."""
+    b, folder = Builder(), tmp_path_factory.mktemp("today") / "model"
+    b.output(b.input("x", (2,)) * 2)
+    b.build("openmp").save(folder)
+    return folder
+
+
+@pytest.fixture
+def gpu(need):
+    """Puts the stand-in in the place of NVIDIA's driver."""
+    need("g++")
+    with StandIn(find_target("cuda:sm_90")).installed() as stand_in:
+        yield stand_in
