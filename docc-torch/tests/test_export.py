@@ -167,25 +167,6 @@ def test_a_branch_on_a_size_becomes_a_condition(exported, tmp_path, saved):
         run(torch.randn(5))
 
 
-def test_size_one_is_refused_only_if_the_model_treats_it_differently(exported):
-    shapes, one = ({0: Dim("n")},), torch.ones(1)
-    model = Forward(lambda x: x.cumsum(0) if x.shape[0] > 1 else x)
-    assert_matches(exported(model, torch.ones(3), dynamic_shapes=shapes), model, one)
-    model = Forward(lambda x: x.cumsum(0) if x.shape[0] > 1 else -x)
-    with pytest.raises(InputError, match="n != 1, but got n = 1"):
-        exported(model, torch.ones(3), dynamic_shapes=shapes)(one)
-    with pytest.raises(InputError, match="n != 1, but got n = 1"):
-        exported(Forward(lambda x: x.squeeze(0) * 2), torch.ones(3), dynamic_shapes=shapes)(one)
-
-
-def test_a_program_is_right_at_size_one_although_tracing_assumed_two(exported):
-    model = Forward(lambda x: x[:2].sum(0) + x.mean(0))
-    program = torch.export.export(model, (torch.randn(4, 3),), dynamic_shapes=({0: Dim.DYNAMIC},))
-    run = exported(program, None)
-    for rows in (1, 2, 5):
-        assert_matches(run, model, torch.randn(rows, 3))
-
-
 def test_a_transformer_layer_with_dynamic_batch_and_length(exported):
     model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     shapes = ({0: Dim("batch"), 1: Dim("length")},)

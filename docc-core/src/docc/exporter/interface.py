@@ -38,6 +38,8 @@ class Interface:
     symbols: Mapping[Symbol, Value]
     conditions: Sequence[Value] = ()
     """What must hold for a call, beside the bounds of the symbols."""
+    by_name_only: bool = False
+    """A caller may well expect the inputs in another order, so a call must name them."""
 
     def __post_init__(self) -> None:
         weights = [(name, param.container) for param in self.params for name in param.names]

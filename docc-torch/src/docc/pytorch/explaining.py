@@ -18,6 +18,7 @@ from docc import plugins
 from docc.compiler.progress import progress, stage
 from docc.errors import OptionError
 from docc.pytorch.backend import graph_name
+from docc.pytorch.compiled_modules import original, with_hooks_of
 from docc.pytorch.devices import following_flags, load, target_and_device
 from docc.pytorch.importer import Imported
 from docc.pytorch.options import read_options
@@ -62,7 +63,7 @@ def explain(
     compiler_options = settings.for_compiler()
     if settings.target is not None:
         plugins.find_target(settings.target)  # A wrong name should not wait for tracing.
-    model = getattr(model, "_orig_mod", model)
+    given, model = model, original(model)
     owner = getattr(model, "__self__", model)
     modules = owner.named_modules() if isinstance(owner, torch.nn.Module) else ()
     names = {id(module): name for name, module in modules}
@@ -88,7 +89,7 @@ def explain(
     # Dynamo keeps a few graphs for each function, and runs it eagerly once they are used up.
     torch.compiler.reset()
     try:
-        compiled = torch.compile(model, backend=backend)
+        compiled = with_hooks_of(given, torch.compile(model, backend=backend))
         with torch.no_grad():
             seconds = _sample(lambda: compiled(*inputs, **keywords), graphs, runs)
     finally:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental import _config as shape_config
 
 from docc import plugins
 from docc.compiler import Options
 from docc.errors import FormatError, OptionError
+from docc.pytorch.compiled_modules import original, with_hooks_of
 
 
 def export(
@@ -39,6 +38,7 @@ def export(
     """
     # Whoever only uses torch.compile does not wait for these, nor need safetensors.
     from docc import exporter
+    from docc.pytorch.exporting.size_one import size_oblivious
     from docc.pytorch.exporting.tracing import describe
 
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
@@ -46,12 +46,13 @@ def export(
     exporter.check_destination(path)
     with torch.no_grad():
         if not isinstance(model, ExportedProgram):
-            module, program = model, _program(model, example_inputs, kwargs or {}, dynamic_shapes)
+            module = with_hooks_of(model, original(model))
+            program = _program(module, example_inputs, kwargs or {}, dynamic_shapes)
         elif dynamic_shapes is None:
             module, program = None, model
         else:
             raise OptionError("give dynamic_shapes to the torch.export that makes the program")
-        with _allowing_size_one():
+        with size_oblivious():
             interface, weights = describe(program, module)
     bundle, _ = exporter.compile_bundle(interface, chosen, options)
     exporter.write_folder(path, bundle, weights)
@@ -72,6 +73,8 @@ def export_file(file: Path, path: Path, targets: Sequence[str] | None, **options
 def _program(
     model: torch.nn.Module, inputs: Any, kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
+    from docc.pytorch.exporting.size_one import size_oblivious
+
     if not isinstance(model, torch.nn.Module):
         raise OptionError(f"expected a Module or an ExportedProgram, not {type(model).__name__}")
     if isinstance(inputs, Mapping):
@@ -83,8 +86,6 @@ def _program(
     args, kwargs = torch.utils._pytree.tree_map_only(
         torch.Tensor, torch.Tensor.detach, (args, dict(kwargs))
     )
-    if isinstance(model, torch._dynamo.OptimizedModule):
-        model = model._orig_mod
     trace = partial(torch.export.export, model, args, dict(kwargs), dynamic_shapes=dynamic_shapes)
     try:
         return trace()
@@ -93,14 +94,8 @@ def _program(
             raise
     # An example of size 1 has made its dimension static. Fewer models can be traced this way.
     try:
-        with _allowing_size_one():
+        with size_oblivious():
             return trace()
     except Exception as error:
         error.add_note("If an example has the size 1 in a dynamic dimension, try one of size 2.")
         raise
-
-
-def _allowing_size_one() -> AbstractContextManager[None]:
-    """By default tracing takes each dynamic size to be at least 2, and a batch is often 1."""
-    patch: AbstractContextManager[None] = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    return patch

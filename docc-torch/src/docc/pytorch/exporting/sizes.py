@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +15,7 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from docc.errors import UnsupportedError
 from docc.exporter import Dimension, Formula
@@ -31,14 +35,33 @@ _OPERATIONS = {
 """By the names of SymPy's and PyTorch's classes."""
 
 
+class _Environment(ShapeEnv):
+    """Notes the answers that Python's `if` has got, as against PyTorch's C++."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.branches: set[sympy.Basic] = set()
+
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = super().evaluate_sym_node(sym_node, *args, **kwargs)
+        callers = itertools.islice(traceback.walk_stack(sys._getframe()), 6)
+        if any(frame.f_code is torch.SymBool.__bool__.__code__ for frame, _ in callers):
+            self.branches.add(sym_node.expr if answer else sympy.Not(sym_node.expr))
+        return answer
+
+
 class DynamicSizes:
     """New symbols for those of a program, so that tracing it again shows all that is assumed."""
 
     def __init__(self, program: ExportedProgram, inputs: Sequence[Source]) -> None:
-        self._environment = ShapeEnv()
+        self._environment = _Environment()
         self.mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
         self.dimensions: list[Dimension] = []
         self.values: list[torch.SymInt] = []
+        self.ranges: dict[sympy.Symbol, ValueRanges[Any]] = {}
+        """What the program allows for each new symbol."""
+        self.originals: list[Any] = []
+        """The program's `SymNode` for each dimension."""
         self._renewed: dict[sympy.Symbol, torch.SymInt] = {}
         self._by_symbol: dict[sympy.Symbol, Dimension] = {}
         self._bounds: list[Value] = []
@@ -63,6 +86,12 @@ class DynamicSizes:
             example = max(low, 2) if node.hint is None else int((node.hint - offset) // scale)
             dimension = Dimension(name, position, axis, int(scale), int(offset))
             self._renewed[old] = self._declare(dimension, low, high, example)
+            self.originals.append(node)
+
+    @property
+    def renewed(self) -> dict[sympy.Symbol, sympy.Symbol]:
+        """The new symbol for each of the program's."""
+        return {old: new.node._expr for old, new in self._renewed.items()}
 
     def _declare(self, dimension: Dimension, low: int, high: float, example: int) -> torch.SymInt:
         environment, source = self._environment, ConstantSource(f"size{len(self.values)}")
@@ -76,7 +105,7 @@ class DynamicSizes:
         environment.constrain_symbol_range(new, low, upper)
         value = environment.create_symintnode(new, hint=example, source=source)
         assert isinstance(value, torch.SymInt) and isinstance(new, sympy.Symbol)
-        self._by_symbol[new] = dimension
+        self._by_symbol[new], self.ranges[new] = dimension, ValueRanges(low, upper)
         self.dimensions.append(dimension)
         self.values.append(value)
         return value
@@ -115,13 +144,25 @@ class DynamicSizes:
         parts = expression.as_ordered_terms() if kind == "Add" else expression.args
         return Formula.of(_OPERATIONS[kind], *map(self.formula, parts))
 
+    def condition(self, fact: sympy.Basic) -> Value:
+        return self.formula(_solved(fact))
+
     def conditions(self) -> Iterator[Value]:
         """The ranges, and all that the tracing so far has relied on."""
         yield from self._bounds
-        deferred = self._environment.deferred_runtime_asserts.values()
-        facts = [guard.expr for guard in self._environment.guards]
-        facts += [assertion.expr for assertions in deferred for assertion in assertions]
-        yield from (self.formula(_solved(fact)) for fact in facts if self.knows(fact))
+        yield from map(self.condition, filter(self.knows, facts_of(self._environment)))
+
+    def branches(self) -> set[Value]:
+        """The comparisons of one dimension on which Python code has branched."""
+        facts = map(_solved, filter(self.knows, self._environment.branches))
+        simple = (f for f in facts if f.is_Relational and f.lhs.is_Atom and f.rhs.is_Atom)
+        return set(map(self.formula, simple))
+
+
+def facts_of(environment: ShapeEnv) -> list[sympy.Basic]:
+    deferred = environment.deferred_runtime_asserts.values()
+    facts = [guard.expr for guard in environment.guards]
+    return facts + [assertion.expr for assertions in deferred for assertion in assertions]
 
 
 def _solved(fact: sympy.Basic) -> sympy.Basic:

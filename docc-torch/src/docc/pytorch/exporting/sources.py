@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from docc.errors import UnsupportedError
+from docc.pytorch.compiled_modules import inner_name
 from docc.pytorch.scope import fake
 
 
@@ -37,8 +40,28 @@ def user_positions(program: ExportedProgram) -> list[int]:
 
 def leaf_paths(spec: Any) -> list[list[str]]:
     """For each leaf of a tree, the keys, fields and positions that lead to it."""
-    tree = pytree.tree_unflatten(list(range(spec.num_leaves)), spec)
-    return [list(map(_key, path)) for path, _ in pytree.tree_flatten_with_path(tree)[0]]
+    if spec.is_leaf():
+        return [[]]
+    pairs = zip(_keys(spec), spec.children(), strict=True)
+    return [[key, *path] for key, child in pairs for path in leaf_paths(child)]
+
+
+def _keys(spec: Any) -> list[str]:
+    """What the parts of one container are called.
+
+    Only a container itself can say, so one is rebuilt around stand-ins for its parts. A registered
+    class may not survive that. It often lists the names in its context, as a dict does.
+    """
+    count, kind = spec.num_children, pytree.SUPPORTED_NODES[spec.type]
+    with suppress(Exception):
+        assert kind.flatten_with_keys_fn is not None
+        parts = [object() for _ in range(count)]
+        keyed, _ = kind.flatten_with_keys_fn(kind.unflatten_fn(parts, spec.context))
+        if [part for _, part in keyed] == parts:
+            return [_key(entry) for entry, _ in keyed]
+    names = spec.context if isinstance(spec.context, list | tuple) else ()
+    named = all(isinstance(name, str) for name in names) and len(set(names)) == len(names) == count
+    return list(names) if named else list(map(str, range(count)))
 
 
 def _key(entry: object) -> str:
@@ -66,6 +89,26 @@ def inputs_of(program: ExportedProgram) -> list[Source]:
     return inputs
 
 
+def order_misleads(
+    program: ExportedProgram, model: torch.nn.Module | None, inputs: Sequence[Source]
+) -> bool:
+    """Whether a caller who follows the order of `forward`'s parameters could mix up the inputs.
+
+    Keyword inputs have the order of the example. Within a nested dict, and within `**kwargs`, that
+    is the only order there is.
+    """
+    paths = dict(zip(user_positions(program), leaf_paths(program.call_spec.in_spec), strict=True))
+    placed = [(paths[source.placeholders[0]], source.example) for source in inputs]
+    keywords = [(path[1], example) for path, example in placed if path[0] == "1"]
+    if model is None:
+        # A program has lost the order of the parameters. Only inputs of one kind can be mistaken.
+        kinds = {(name, example.dtype, example.ndim) for name, example in keywords}
+        return len({kind[1:] for kind in kinds}) < len(kinds)
+    declared = list(inspect.signature(model.forward).parameters)
+    places = [declared.index(name) if name in declared else len(declared) for name, _ in keywords]
+    return places != sorted(places)
+
+
 def weights_of(program: ExportedProgram) -> list[Source]:
     found: dict[object, Source] = {}
     for position, spec in enumerate(program.graph_signature.input_specs):
@@ -78,7 +121,7 @@ def weights_of(program: ExportedProgram) -> list[Source]:
         shared = value.layout is torch.strided and value.data_ptr()
         key = (shared, value.dtype, value.shape, value.stride()) if shared else name
         source = found.setdefault(key, Source([], [], value, value, optional=True))
-        source.names.append(name)
+        source.names.append(inner_name(name))
         source.placeholders.append(position)
         source.optional &= name not in state
     return list(found.values())

@@ -21,13 +21,14 @@ from torch.export.graph_signature import OutputKind
 from docc.errors import UnsupportedError
 from docc.exporter import Interface, Param
 from docc.exporter.formulas import Value
-from docc.pytorch.exporting.guards import Stages
+from docc.pytorch.exporting.guards import conditions
 from docc.pytorch.exporting.sizes import DynamicSizes
 from docc.pytorch.exporting.sources import (
     Source,
     graph_arguments,
     inputs_of,
     leaf_paths,
+    order_misleads,
     weights_of,
 )
 from docc.pytorch.importer import import_graph
@@ -85,7 +86,8 @@ def describe(
         ],
         sizes.dimensions,
         {symbol: formula(origin) for symbol, origin in imported.symbols.items()},
-        [*Stages(model, program, aten, inputs, weights, sizes).conditions(), *asserted],
+        [*conditions(program, model, inputs, sizes), *asserted],
+        by_name_only=order_misleads(program, model, inputs),
     )
     return interface, {
         x.names[0]: _array(x.names[0], x.value) for x in taken if x.value is not None
