@@ -120,7 +120,7 @@ def _report(text):
     origin = Origin(text, text, text, 1)
     kernel = _kernel(name=text, algorithm=text, origins=(origin,), listing=text, source=text)
     fallback = replace(kernel, name=text + "!", floor=None, fallback=text)
-    graph = replace(_graph(kernel, fallback), name=text, calls=2, ending=text)
+    graph = replace(_graph(kernel, fallback), name=text, calls=2, notes=(text,))
     return Report(text, 5e-3, (graph,), (text,))
 
 

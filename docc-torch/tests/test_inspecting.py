@@ -87,7 +87,7 @@ def test_fallbacks_breaks_and_graphs_that_run_twice(known_rates):
     first, second = report.graphs
     fallback = next(kernel for kernel in first.kernels if kernel.fallback)
     assert "linalg_inv" in fallback.name and fallback.seconds > 0 and fallback.floor is None
-    assert "graph_break" in first.ending and "test_inspecting.py" in first.ending
+    assert "graph_break" in first.notes[0] and "test_inspecting.py" in first.notes[0]
     assert [kernel.flops for kernel in second.kernels] == [2 * 9]
     assert fallback.fallback in repr(report) and fallback.name in report.html()
 

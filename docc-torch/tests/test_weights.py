@@ -84,10 +84,12 @@ def test_a_counted_edit_of_one_element_is_followed(compiled):
     function.check(image(), rtol=1e-4, atol=1e-4)
 
 
-def test_an_uncounted_edit_of_one_element_needs_a_refresh(compiled):
-    function = compiled(model := network())
+def test_frozen_weights_are_read_again_only_after_a_refresh(compiled, prepared):
+    function = compiled(model := network(), frozen=True)
     function.check(image())
-    model[3].weight.data[17, 301] = 50
+    model[3].weight[17, 301] = 50
+    function(image())
+    assert len(prepared) == 1
     docc.pytorch.refresh_weights()
     function.check(image(), rtol=1e-4, atol=1e-4)
 

@@ -5,7 +5,6 @@ use host memory, and the few things that docc asks of `torch.cuda` are mocked.
 """
 
 import os
-import time
 import warnings
 from types import SimpleNamespace
 
@@ -55,9 +54,7 @@ def device(target, _driver, monkeypatch):
     _driver.panel.shares_host_memory = True
     monkeypatch.setattr(type(target), "device", "cpu")
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     return torch.device("cpu")
 
 
@@ -159,12 +156,8 @@ def test_changes_to_weights_on_the_gpu(target, device):
     function(x)
     model[0].weight.neg_()
     torch.testing.assert_close(function(x), model(x))
-    model[0].weight.data.mul_(3)
-    with pytest.warns(DoccWarning, match="refresh_weights"):
-        for _ in range(3):
-            time.sleep(0.03)
-            y = function(x).cpu()
-    torch.testing.assert_close(y, model(x).cpu())
+    model[0].weight.data[1, 2, 0, 1] = 3
+    torch.testing.assert_close(function(x), model(x))
 
 
 def test_tf32_follows_the_flags(target, device):

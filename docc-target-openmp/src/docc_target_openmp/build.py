@@ -14,7 +14,7 @@ from docc_target_openmp.cpu import Cpu
 
 _INCLUDE = Path(__file__).with_name("include")
 _HEADERS = '#include "docc_cpu.h"\n#include "docc_team.h"\n'
-_SUPPORT = ("docc_team.c", "docc_shares.c", "docc_features.c", "docc_fingerprint.c")
+_SUPPORT = ("docc_team.c", "docc_shares.c", "docc_features.c")
 _SMALLEST_UNIT = 8000
 """In characters. A smaller file is compiled in less time than a compiler takes to start."""
 

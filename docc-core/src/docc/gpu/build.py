@@ -155,4 +155,4 @@ def _runtime(target: GpuTarget) -> str:
         for name, values in texts.items()
     )
     files = f"{vendor.prefix}_driver.c", "docc_gpu_device.c", "docc_gpu_queue.c"
-    return "".join([*defines, *(f'#include "{file}"\n' for file in (*files, "docc_fingerprint.c"))])
+    return "".join([*defines, *(f'#include "{file}"\n' for file in files)])

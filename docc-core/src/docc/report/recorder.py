@@ -107,7 +107,7 @@ class Recorder:
         machine: Machine,
         all_weights: int,
         reasons: Sequence[str],
-        ending: str = "",
+        notes: tuple[str, ...] = (),
     ) -> GraphRecord:
         """`all_weights` is the `weight_traffic` of the whole model. `reasons` are the externs'."""
         run, whole, sizes = self._lowered.run, self._lowered.whole, self._calls[-1]
@@ -160,7 +160,7 @@ class Recorder:
             sum(evaluate(c.bytes, sizes) for c in whole.having(Role.PARAMETER)),
             sum(packed.bytes for packed in self.program.signature.packed),
             max(self.program.workspace_bytes([*s.values()], self.threads) for s in self._calls),
-            ending,
+            notes,
         )
 
     def _work(

@@ -81,8 +81,8 @@ class GraphRecord:
     weight_bytes: int
     packed_bytes: int
     workspace_bytes: int
-    ending: str = ""
-    """Why the front end stopped the graph before the end of the model."""
+    notes: tuple[str, ...] = ()
+    """From the front end, such as why it stopped the graph before the end of the model."""
 
     @property
     def seconds(self) -> float:

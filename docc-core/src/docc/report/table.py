@@ -36,8 +36,7 @@ def _graph(graph: GraphRecord, is_one_of_many: bool) -> Iterator[str]:
     for number, kernel in enumerate(graph.kernels):
         if kernel.fallback is not None:
             yield f"Fallback {number}: {kernel.name}, because {kernel.fallback}."
-    if graph.ending:
-        yield f"Graph break: {graph.ending}"
+    yield from graph.notes
     yield f"Memory: {words.memory(graph)}."
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import ctypes
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, c_double, c_int, c_int64, c_uint64, c_void_p
+from ctypes import POINTER, c_double, c_int, c_int64, c_void_p
 from typing import Any
 
 from numpy.typing import NDArray
@@ -48,7 +48,6 @@ class Program:
         self._library = load_library(library, "the compiled model")
         for name in ("docc_run_workspace", "docc_prepare_workspace"):
             getattr(self._library, name).restype = c_int64
-        self._library.docc_fingerprint.restype = c_uint64
         self._library.docc_unsupported.restype = ctypes.c_char_p
         if missing := self._library.docc_unsupported():
             raise TargetError(f"the model needs {missing.decode()}, which this machine lacks")
@@ -105,12 +104,6 @@ class Program:
         values = (c_int64 * len(sizes))(*sizes)
         call = _Call(sizes=ctypes.addressof(values), threads=threads)
         return int(self._library.docc_run_workspace(ctypes.byref(call)))
-
-    def fingerprints(self, regions: ctypes.Array[c_int64]) -> bytes:
-        """A hash of a few samples of each region, given as pairs of address and length in bytes."""
-        hashes = (c_uint64 * (len(regions) // 2))()
-        self._library.docc_fingerprint(regions, c_int64(len(hashes)), hashes)
-        return bytes(hashes)
 
     def _invoke(self, entry: Callable[..., int], call: ctypes.Structure) -> int:
         return entry(ctypes.byref(call))

@@ -54,7 +54,8 @@ def backend(
         if fallbacks:  # Only now is the line that shows progress gone from the terminal.
             message = f"docc leaves these to PyTorch: {fallbacks}"
             warnings.warn(message, DoccPerformanceWarning, stacklevel=2)
-        runner = Runner(name, imported, load(compiled, imported.sdfg, device), device)
+        program = load(compiled, imported.sdfg, device)
+        runner = Runner(name, imported, program, device, settings.frozen)
         if settings.on_compile is not None:
             settings.on_compile(
                 {

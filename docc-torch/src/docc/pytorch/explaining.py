@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 class _Graph:
     name: str
     recorder: Recorder
+    runner: Runner
     device: torch.device
     reasons: list[str]
     ending: str
@@ -80,8 +81,9 @@ def explain(
             loader = partial(load, sdfg=imported.sdfg, device=device)
             recorder = Recorder(imported.sdfg, target, compiler_options, loader)
             reasons = [call.reason for call in imported.host.fallbacks]
-            graphs.append(_Graph(name, recorder, device, reasons, _ending(module)))
-            return Runner(name, imported, recorder.program, device)
+            runner = Runner(name, imported, recorder.program, device, settings.frozen)
+            graphs.append(_Graph(name, recorder, runner, device, reasons, _ending(module)))
+            return runner
 
         with progress(f"compiling {name}", "tracing"):
             return trace(module, examples, build, names)
@@ -101,7 +103,7 @@ def explain(
         g.device: Machine(g.recorder.target, settings.math, g.recorder.threads) for g in ran
     }
     records = tuple(
-        g.recorder.record(g.name, machines[g.device], weights, g.reasons, g.ending) for g in ran
+        g.recorder.record(g.name, machines[g.device], weights, g.reasons, _notes(g)) for g in ran
     )
     title = getattr(model, "__name__", None) if owner is model else None
     return Report(
@@ -130,6 +132,17 @@ def _sample(call: Callable[[], object], graphs: list[_Graph], runs: int) -> floa
                     samples.enter_context(graph.recorder.sample())
                 call()
     return statistics.median(times)
+
+
+def _notes(graph: _Graph) -> tuple[str, ...]:
+    from docc.report import words
+
+    advice = 'Give the model copies of its own, or promise not to edit them with "frozen": True.'
+    unwatched = [
+        f"Each call reads {words.amount(size, 'B')} of weights in full, since {why}. {advice}"
+        for why, size in graph.runner.weights.unwatched.items()
+    ]
+    return *([f"Graph break: {graph.ending}"] if graph.ending else []), *unwatched
 
 
 def _ending(module: fx.GraphModule) -> str:

@@ -20,6 +20,7 @@ class Settings:
     fallback: str = "warn"
     math: str = "fast"
     tune: bool = False
+    frozen: bool = False
     on_compile: Callable[[dict[str, Any]], object] | None = None
 
     def __post_init__(self) -> None:
@@ -27,6 +28,8 @@ class Settings:
             raise OptionError(f'target must be a name such as "openmp", not {self.target!r}')
         if self.fallback not in _FALLBACK_POLICIES:
             raise OptionError(f'fallback must be "warn" or "error", not {self.fallback!r}')
+        if not isinstance(self.frozen, bool):
+            raise OptionError(f"frozen must be True or False, not {self.frozen!r}")
         if self.on_compile is not None and not callable(self.on_compile):
             raise OptionError(f"on_compile must be a function, not {self.on_compile!r}")
 

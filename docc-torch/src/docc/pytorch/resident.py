@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import operator
 import threading
-import time
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from docc.compiler import Compiled, compile_sdfg
-from docc.errors import DoccWarning
+from docc.compiler import Compiled
 from docc.gpu.copying import byte_count
 from docc.gpu.hardware import VECTOR_BYTES
 from docc.gpu.program import DeviceBuffer, DeviceProgram
-from docc.gpu.sampling import sampler
 from docc.runtime.memory import Buffer, Workspaces
 from docc.runtime.program import Externs
 from docc.sdfg import SDFG
-
-_SECONDS_BETWEEN_SAMPLES = 0.02
 
 # Packed weights serve every graph and stream. The allocator must know of all those streams, or it
 # would hand out their memory again while one of them is still reading.
@@ -40,7 +33,7 @@ class ResidentProgram(DeviceProgram):
 
     def __init__(self, compiled: Compiled, sdfg: SDFG, place: torch.device) -> None:
         super().__init__(compiled.library, compiled.signature, place.index or 0)
-        self.place, self._target, self._sdfg = place, compiled.target, sdfg
+        self.place, self._sdfg = place, sdfg
         self._inputs, self.workspaces = sdfg.inputs, _FromAllocator(place)
 
     def stream(self) -> int:
@@ -77,19 +70,6 @@ class ResidentProgram(DeviceProgram):
         aligned, copies = self._aligned(buffers, sizes, self._is_read)
         super().run(aligned, sizes, threads, externs, seconds)
         del copies
-
-    def fingerprints(self, regions: ctypes.Array[ctypes.c_int64]) -> bytes:
-        if not regions:
-            return b""
-        if "watch" not in vars(regions):
-            vars(regions)["watch"] = _Watch(self._sampler, list(regions))
-        watch: _Watch = vars(regions)["watch"]
-        return watch.latest()
-
-    @functools.cached_property
-    def _sampler(self) -> ResidentProgram:
-        sdfg = sampler()
-        return ResidentProgram(compile_sdfg(sdfg, self._target), sdfg, self.place)
 
     def _is_read(self, position: int) -> bool:
         return position not in self.signature.unused
@@ -139,35 +119,3 @@ def _tell_allocator(buffer: DeviceBuffer) -> None:
     for (place, _), stream in _streams.items():
         if place == memory.device:
             memory.record_stream(stream)
-
-
-class _Watch:
-    """The fingerprints of a graph's weights, which the host learns late, since it does not wait."""
-
-    def __init__(self, program: ResidentProgram, regions: list[int]) -> None:
-        self._program = program
-        self._regions = torch.tensor(regions, dtype=torch.int64, device=program.place)
-        with torch.inference_mode(False):  # Or it could not be written outside that mode.
-            self._hashes = self._sample().cpu().pin_memory()
-        self._first, self._sampled = self._hashes.numpy().tobytes(), time.monotonic()
-
-    def latest(self) -> bytes:
-        hashes: bytes = self._hashes.numpy().tobytes()
-        if hashes != self._first:
-            warnings.warn(
-                "weights on the GPU have changed without PyTorch counting it, such as through "
-                "`.data`, and the last calls have used the old ones. Call "
-                "docc.pytorch.refresh_weights() after such a change.",
-                DoccWarning,
-                stacklevel=2,
-            )
-        elif (now := time.monotonic()) - self._sampled >= _SECONDS_BETWEEN_SAMPLES:
-            self._sampled = now
-            if not torch.cuda.is_current_stream_capturing():
-                self._hashes.copy_(self._sample(), non_blocking=True)
-        return hashes
-
-    def _sample(self) -> torch.Tensor:
-        hashes = self._regions.new_empty(len(self._regions) // 2)
-        self._program.run([self._regions.data_ptr(), hashes.data_ptr()], [len(hashes)], 1)
-        return hashes

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from docc.errors import OutOfMemoryError
+from docc.pytorch.changes import address
 from docc.pytorch.importer import Imported
 from docc.pytorch.weights import PackedWeights
 from docc.runtime.cpus import thread_limit
@@ -31,17 +32,17 @@ class Runner:
     """Takes the graph's arguments as one list. Any number of threads may call it at once."""
 
     def __init__(
-        self, name: str, imported: Imported, program: Program, device: torch.device
+        self, name: str, imported: Imported, program: Program, device: torch.device, frozen: bool
     ) -> None:
         self._label = f"docc::{name}"
         self._host, self._program, self._device = imported.host, program, device
         self._symbols, self._thread_limit = imported.symbols, thread_limit()
         slots = [slot.index for slot in imported.host.inputs]
-        self._weights = PackedWeights(program, imported.sdfg, slots)
+        self.weights = PackedWeights(program, imported.sdfg, slots, frozen)
         # Eager mode lets a CPU tensor without dimensions take part in work on a GPU.
         pairs = zip(slots, imported.sdfg.inputs, strict=True) if device.type != "cpu" else ()
         self._scalars = [slot for slot, container in pairs if not container.shape]
-        bound = set(self._weights.sources)
+        bound = set(self.weights.sources)
         self._unbound = [(n, slot) for n, slot in enumerate(slots) if n not in bound]
         # A key-value cache is many outputs of one layout, which changes with each call.
         outputs = [replace(output, name="") for output in imported.sdfg.outputs]
@@ -68,10 +69,10 @@ class Runner:
             if (x := slots[slot]).is_cpu:
                 slots[slot] = torch.full((), x.item(), dtype=x.dtype, device=device)
 
-        packed = self._weights.current(slots, threads)
+        packed = self.weights.current(slots, threads)
         addresses = packed.addresses[:]
         for position, slot in self._unbound:
-            addresses[position] = slots[slot].data_ptr()
+            addresses[position] = address(slots[slot])
         wanted = [layouts.outputs[kind] for kind in self._kinds]
         try:
             outputs = [
@@ -106,8 +107,8 @@ class Runner:
                 )
             tensor.copy_(result)
 
-    def _borrow(self, address: int, layout: _Layout) -> torch.Tensor:
-        storage = torch._C._construct_storage_from_data_pointer(address, self._device, layout.bytes)
+    def _borrow(self, start: int, layout: _Layout) -> torch.Tensor:
+        storage = torch._C._construct_storage_from_data_pointer(start, self._device, layout.bytes)
         tensor = torch.empty(0, dtype=layout.dtype, device=self._device)
         return tensor.set_(storage, 0, layout.shape, layout.strides)
 

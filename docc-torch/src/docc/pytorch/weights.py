@@ -1,9 +1,8 @@
 """Keeps the buffers that `prepare` computes in step with the model's weights.
 
 Dynamo passes weights as ordinary inputs, so each call may bring other ones, or the same with new
-values. A packed buffer counts as current while each of its sources has the same storage, address,
-version counter and fingerprint. The fingerprint, a hash of a few samples, is there for writes
-through `.data` and to inference tensors, which no version counter sees.
+values. A packed buffer counts as current while each of its sources has the same address and the
+same stamp, which `changes` gives.
 
 A packed buffer is never written twice. New weights get a new one, and calls that are under way
 finish on the old.
@@ -11,8 +10,6 @@ finish on the old.
 
 from __future__ import annotations
 
-import ctypes
-import operator
 import os
 import threading
 import weakref
@@ -23,14 +20,12 @@ from typing import Any
 
 import torch
 
+from docc.pytorch import changes
+from docc.pytorch.changes import Watch, address, is_marked
 from docc.runtime.memory import Buffer
 from docc.runtime.program import Program
 from docc.sdfg import SDFG
 from docc.sdfg.symbolic import evaluate
-
-_HASH_BYTES = 8
-_version = operator.attrgetter("_version")
-_address = torch.Tensor.data_ptr
 
 
 @dataclass(eq=False)
@@ -48,11 +43,11 @@ class Binding:
     addresses: array[int]
     """A call's list of buffers, with the sources and the packed buffers filled in."""
     copies: list[_Copy]
-    regions: ctypes.Array[ctypes.c_int64]
-    versions: list[int | None]
-    fingerprints: bytes
-    watches: list[weakref.ref[torch.UntypedStorage]]
+    stamps: list[object]
+    storages: list[weakref.ref[torch.UntypedStorage]]
     """Their callbacks drop the binding as soon as one of the weights is freed."""
+    marks_set: int | None = None
+    """`Watch.marks_set` when it was last found current. None if a mark cannot be trusted."""
 
 
 _lock = threading.RLock()
@@ -68,10 +63,10 @@ _graphs: weakref.WeakSet[PackedWeights] = weakref.WeakSet()
 def refresh_weights() -> None:
     """Make every compiled model read its weights afresh on its next call.
 
-    This is needed only after a change to part of a tensor that PyTorch does not count: one through
-    `.data` or NumPy, or to a tensor made under `torch.inference_mode()`.
+    This is needed only after an edit to a model that was compiled with `frozen=True`.
     """
     with _lock:
+        changes.forget_all()
         _copies.clear()
         for graph in _graphs:
             graph.forget(lambda _: True)
@@ -80,16 +75,17 @@ def refresh_weights() -> None:
 class PackedWeights:
     """The packed buffers of one graph, for every set of weights that it has met and that lives."""
 
-    def __init__(self, program: Program, sdfg: SDFG, slots: Sequence[int]) -> None:
+    def __init__(self, program: Program, sdfg: SDFG, slots: Sequence[int], frozen: bool) -> None:
         """`slots` says where in a call's values each of the SDFG's inputs is."""
-        self._program, self._outputs = program, len(sdfg.outputs)
+        self._program, self._outputs, self._frozen = program, len(sdfg.outputs), frozen
         self.sources = sorted({i for packed in program.signature.packed for i in packed.sources})
         self._slots = [slots[i] for i in self.sources]
         inputs = sdfg.inputs
         self._inputs = len(inputs)
         self._bytes = [evaluate(inputs[i].bytes, {}) for i in self.sources]
-        self._all_counted = True
         self._bindings: dict[tuple[int, ...], Binding] = {}
+        self.unwatched: dict[str, int] = {}
+        """How many bytes the last call had to look at, for each reason."""
         with _lock:
             _graphs.add(self)
 
@@ -97,50 +93,45 @@ class PackedWeights:
         """Packed buffers that match a call's values. Keep the result while they are in use."""
         # Each pass over hundreds of weights shows in a small model's time.
         tensors = [values[slot] for slot in self._slots]
-        key, versions = tuple(map(_address, tensors)), self._versions(tensors)
-        binding = self._bindings.get(key)
-        if (
-            binding is not None
-            and binding.versions == versions
-            and (not key or binding.fingerprints == self._program.fingerprints(binding.regions))
+        binding = self._bindings.get(tuple(map(address, tensors)))
+        if binding is not None and (
+            self._frozen or (all(map(is_marked, tensors)) and binding.marks_set == Watch.marks_set)
         ):
             return binding
         del binding
         with _lock:
-            self._bindings[key] = fresh = self._bind(key, versions, tensors, threads)
-        return fresh
+            return self._look_closely(tensors, threads)
 
     def forget(self, is_stale: Callable[[Binding], bool]) -> None:
         for key, binding in self._bindings.copy().items():
             if is_stale(binding):
                 self._bindings.pop(key, None)
 
-    def _versions(self, tensors: list[torch.Tensor]) -> list[int | None]:
-        if self._all_counted:
-            try:
-                return list(map(_version, tensors))
-            except RuntimeError:
-                self._all_counted = False
-        return [None if tensor.is_inference() else tensor._version for tensor in tensors]
+    def _look_closely(self, tensors: Sequence[torch.Tensor], threads: int) -> Binding:
+        watches = [Watch() for _ in tensors] if self._frozen else changes.watch(tensors)
+        stamps = list(map(changes.stamp, tensors, self._bytes, watches))
+        key = tuple(map(address, tensors))
+        binding = self._bindings.get(key)
+        if binding is None or binding.stamps != stamps:
+            del binding
+            binding = self._bindings[key] = self._bind(key, stamps, tensors, threads)
+        unwatched: dict[str, int] = {}
+        for known, size in zip(watches, self._bytes, strict=True):
+            if known.obstacle:
+                unwatched[known.obstacle] = unwatched.get(known.obstacle, 0) + size
+        self.unwatched, binding.marks_set = unwatched, None if unwatched else Watch.marks_set
+        return binding
 
     def _bind(
         self,
         key: tuple[int, ...],
-        versions: list[int | None],
+        stamps: list[object],
         tensors: Sequence[torch.Tensor],
         threads: int,
     ) -> Binding:
-        spans = [n for span in zip(key, self._bytes, strict=True) for n in span]
-        regions = (ctypes.c_int64 * len(spans))(*spans)
-        hashes = self._program.fingerprints(regions)
-        storages = [tensor.untyped_storage() for tensor in tensors]
-        stamps = {
-            i: (weakref.ref(storages[n]), versions[n], hashes[n * _HASH_BYTES :][:_HASH_BYTES])
-            for n, i in enumerate(self.sources)
-        }
         known = dict(zip(self.sources, key, strict=True))
         addresses = [known.get(i, 0) for i in range(self._inputs + self._outputs)]
-        copies = self._pack(stamps, addresses, threads)
+        copies = self._pack(dict(zip(self.sources, stamps, strict=True)), addresses, threads)
         graph = weakref.ref(self)
 
         def drop(_: object) -> None:
@@ -150,9 +141,9 @@ class PackedWeights:
                 # Dynamo keeps a graph long after its model is gone.
                 owner._program.workspaces.release()
 
-        watches = [weakref.ref(storage, drop) for storage in storages]
+        storages = [weakref.ref(tensor.untyped_storage(), drop) for tensor in tensors]
         addresses += [copy.buffer.address for copy in copies]
-        return Binding(array("Q", addresses), copies, regions, versions, hashes, watches)
+        return Binding(array("Q", addresses), copies, stamps, storages)
 
     def _pack(
         self, stamps: Mapping[int, object], addresses: list[int], threads: int

@@ -1,7 +1,6 @@
 /* What the generated code calls, and what every library must define beside its entry points. */
 #include <time.h>
 
-#include "docc_fingerprint.c"
 #include "docc_kernel.h"
 #include "docc_math.h"
 

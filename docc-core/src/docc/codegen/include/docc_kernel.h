@@ -29,9 +29,6 @@ DOCC_EXPORT int64_t docc_run_workspace(const docc_call *call);
 /* Null, or what this machine lacks. It is safe to call on any machine that can load the library. */
 DOCC_EXPORT const char *docc_unsupported(void);
 
-/* Hashes samples of `count` regions, each given as an address and a length in bytes. */
-DOCC_EXPORT void docc_fingerprint(const int64_t *regions, int64_t count, uint64_t *hashes);
-
 /* How generated code looks into a call. */
 #define docc_buffer(call, position) ((call)->buffers[position])
 #define docc_size(call, position) ((call)->sizes[position])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import tempfile
 from collections.abc import Callable, Sequence
@@ -106,16 +105,6 @@ def _timers(target: Target) -> None:
         raise AssertionError(f"the kernels' times are {seconds}")
 
 
-def _fingerprint(target: Target) -> None:
-    """It is a host function, whatever the device."""
-    program, weight = _Session(target).program, np.zeros(9)
-    region = (ctypes.c_int64 * 2)(weight.ctypes.data, weight.nbytes)
-    before = program.fingerprints(region)
-    weight += 1
-    if program.fingerprints(region) == before:
-        raise AssertionError("docc_fingerprint misses a change to a weight")
-
-
 def _export(target: Target) -> None:
     """This needs the `linked` units, and on a device all of `docc_device.h`."""
     graph = Graph("contract")
@@ -136,7 +125,7 @@ SUITES = (
             check.__name__.strip("_").replace("_", "-"): check
             for check in (
                 *(_run, _index_out_of_range, _division_by_zero),
-                *(_timers, _fingerprint, _export),
+                *(_timers, _export),
             )
         },
     ),
