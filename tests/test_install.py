@@ -8,11 +8,13 @@ import re
 import subprocess
 import sys
 import tarfile
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {path.name: path for path in (*ROOT.glob("docc-*"), *ROOT.glob("examples/docc-*"))}
@@ -91,6 +93,19 @@ def test_the_wheel_and_the_sdist_hold_each_file(dist, name):
     assert {str(top / "py.typed") for top in tops} - files == set()
 
 
+def test_the_packages_require_the_same_version_of_each_other():
+    files = ROOT.glob("docc-*/pyproject.toml")
+    projects = [tomllib.loads(file.read_text("utf-8"))["project"] for file in files]
+    (version,) = {project["version"] for project in projects}
+    wanted = [
+        Requirement(text)
+        for project in projects
+        for group in (project["dependencies"], *project.get("optional-dependencies", {}).values())
+        for text in group
+    ]
+    assert {str(x.specifier) for x in wanted if x.name in PACKAGES} == {f"=={version}"}
+
+
 def test_core_alone(clean):
     clean.install("docc-core")
     clean.run("python", "-c", IMPORT_ALL, "docc-core")
@@ -106,6 +121,7 @@ def test_a_target_alone(clean, target):
         clean.run("python", "-c", IMPORT_ALL, package)
         listing = clean.run("docc", "targets")
         assert f"{name} ({package} " in listing and "problem:" not in listing
+        assert listing.splitlines()[0].endswith("for GPUs" if ":" in target else "for cpu")
         clean.run("python", "-c", BUILD, target)
         assert (clean.folder / "model" / f"{name}.so").exists()
         if name == "example":

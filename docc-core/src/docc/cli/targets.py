@@ -24,6 +24,8 @@ def add_commands(commands: Commands) -> None:
 
 
 def _list(_: Namespace) -> None:
+    from docc.gpu import GpuTarget
+
     found = registry()
     defaults: dict[str, type[Target]] = {}
     for kind in sorted(set(found.targets.values()), key=lambda t: (t.device, -t.priority, t.name)):
@@ -34,8 +36,10 @@ def _list(_: Namespace) -> None:
             state = f"unavailable: {error}"
         names = [name for name in (kind.name, *kind.aliases) if found.targets.get(name) is kind]
         role = "the default for" if defaults.get(kind.device) is kind else "for"
+        # `device` is PyTorch's word, which is the same for the GPUs of several vendors.
+        place = "GPUs" if issubclass(kind, GpuTarget) else kind.device
         plugin = found.plugins[kind]
-        print(f"{' or '.join(names)} ({plugin.package} {plugin.version}), {role} {kind.device}")
+        print(f"{' or '.join(names)} ({plugin.package} {plugin.version}), {role} {place}")
         print(indent(state, "  "))
     if not found.targets:
         print("No target is installed. Install docc-target-openmp to compile for the CPU.")
