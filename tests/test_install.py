@@ -114,7 +114,8 @@ def test_core_alone(clean):
 
 # Last comes the one target whose dependencies stay behind.
 @pytest.mark.parametrize("target", ["openmp", "example", "rocm:gfx942", "cuda:sm_90"])
-def test_a_target_alone(clean, target):
+def test_a_target_alone(clean, target, need):
+    need(target=target)
     name = target.partition(":")[0]
     clean.install(package := f"docc-target-{name}")
     try:

@@ -9,7 +9,8 @@ pytest_plugins = ["docc.testing.fixtures"]
 
 
 @pytest.fixture(scope="module")
-def target(tmp_path_factory):
+def target(tmp_path_factory, need):
+    need("g++", target="rocm")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DOCC_CACHE_DIR", str(tmp_path_factory.mktemp("stand-in")))
         with StandIn(find_target("rocm:gfx942")).installed() as stand_in:

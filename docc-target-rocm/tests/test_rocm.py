@@ -1,5 +1,7 @@
 """What can be checked against AMD's own header, from libamdhip64-dev, without a GPU."""
 
+import subprocess
+
 import pytest
 
 from docc.errors import CompilerError
@@ -17,8 +19,16 @@ FACTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _compiler(need):
+    need(target="rocm")
+
+
 def test_declarations_agree_with_the_header():
     header, flags = "hip/hip_runtime_api.h", ["-D__HIP_PLATFORM_AMD__"]
+    trial = ["gcc", "-E", *flags, "-include", header, "-x", "c", "/dev/null"]
+    if subprocess.run(trial, capture_output=True).returncode:
+        pytest.skip("needs the HIP headers of libamdhip64-dev")
     assert driver_mismatches(find_target("rocm:gfx942"), header, flags, FACTS) == []
 
 

@@ -10,7 +10,7 @@ from docc.sdfg.terms import rewrite
 from docc_target_openmp import build
 
 from .batch import Setting
-from .campaign import Campaign, programs_of, setting_of
+from .campaign import GPUS, Campaign, programs_of, setting_of
 from .programs import Feed, Input, Program, Step
 
 
@@ -20,8 +20,10 @@ def _private_cache(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("number", [0, 2, 3, 5, 10, 21])
-def test_random_programs(number):
-    failures = Campaign().failures(programs_of(number), setting_of(number))
+def test_random_programs(number, need):
+    if (setting := setting_of(number)).target in GPUS:
+        need("g++", target=setting.target)
+    failures = Campaign().failures(programs_of(number), setting)
     assert not failures, "\n".join(failures)
 
 

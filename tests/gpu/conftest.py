@@ -39,7 +39,8 @@ def spec(request):
 
 
 @pytest.fixture
-def _driver(spec):
+def _driver(spec, need):
+    need("g++", target=spec)
     with nullcontext() if REAL else StandIn(find_target(spec)).installed() as stand_in:
         yield stand_in
 

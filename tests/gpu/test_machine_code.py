@@ -99,7 +99,8 @@ def amd_listings(target, source, _):
 
 
 @pytest.mark.parametrize(("name", "arch"), PAIRS)
-def test_machine_code(name, arch, monkeypatch, tmp_path):
+def test_machine_code(name, arch, monkeypatch, tmp_path, need):
+    need(target=arch)
     monkeypatch.delenv("DOCC_DEBUG")
     target, kernels = find_target(arch).with_rounding(Rounding(conv=True)), {}
     listings = nvidia_listings if target.name == "cuda" else amd_listings

@@ -232,7 +232,8 @@ def test_the_operators_that_pytorch_picks_for_gpus():
     torch.testing.assert_close(tuple(map(torch.from_numpy, results)), wanted)
 
 
-def test_which_devices_go_with_which_target(monkeypatch):
+def test_which_devices_go_with_which_target(monkeypatch, need):
+    need(target="rocm")
     gpu, arrays = torch.device("cuda:0"), (torch.ones(2), torch.ones(()))
     assert devices_of(traced_on_gpu(torch.mul, *arrays)) == {gpu}
     with pytest.raises(TargetError, match="tensors on cpu and cuda:0"):

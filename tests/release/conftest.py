@@ -13,9 +13,8 @@ MODELS = ["static", "dynamic", "tied", "several", "built", "bfloat16", "librarie
 
 
 @pytest.fixture(scope="package", params=RELEASES)
-def release(request, tmp_path_factory, need):
+def release(request, tmp_path_factory):
     """DOCC_TEST_RELEASES names a folder that keeps what was built, from one run to the next."""
-    need("git", "tar")
     commit = RELEASES[request.param]
     if not is_in_history(commit):
         pytest.skip(f"needs the commit {commit}, which only a whole clone has")

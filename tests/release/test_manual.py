@@ -48,7 +48,7 @@ def test_the_page_on_kernels(release, capsys):
     assert f"# {capsys.readouterr().out}" in "".join(release.snippets("docs/kernels.md", "python"))
 
 
-def test_the_page_on_deployment(release, need):
+def test_the_page_on_deployment(release):
     model, x = run_page(release, "docs/deployment.md")["model"], torch.ones(2, 4)
     torch.export.save(torch.export.export(model, (x,)), "model.pt2")
     np.save("x.npy", x.numpy())
@@ -56,7 +56,6 @@ def test_the_page_on_deployment(release, need):
         assert main(shlex.split(line, comments=True)[1:]) == 0
     np.testing.assert_allclose(np.load("results/output0.npy"), model(x).detach(), atol=1e-6)
 
-    need("g++")
     for source in release.snippets("docs/deployment.md", "cpp"):
         Path("main.cpp").write_text(source)
         output_of(*shlex.split(source.splitlines()[0].removeprefix("//")))
@@ -92,8 +91,8 @@ def test_the_example_in_c(release, todays_export):
     assert_runs_models("./run_model", release, todays_export)
 
 
-@pytest.mark.needs("cmake", "g++", "make")
-def test_the_example_for_cmake(release, todays_export):
+def test_the_example_for_cmake(release, todays_export, need):
+    need("g++")
     source = release.source / "examples/cmake"
     output_of("cmake", "-S", source, "-B", "build", f"-DMODEL={todays_export}")
     output_of("cmake", "--build", "build")

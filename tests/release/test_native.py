@@ -60,8 +60,7 @@ def build(language, folder_with_headers, program):
 
 
 @pytest.fixture(scope="module", params=COMPILERS)
-def language(request, need):
-    need(COMPILERS[request.param][0])
+def language(request):
     return request.param
 
 

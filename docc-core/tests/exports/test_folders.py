@@ -44,7 +44,8 @@ def test_the_c_example(run_in_c, folder, device):
     assert "y: first element 1.5\n" in run_in_c(folder, device).stdout
 
 
-def test_the_cmake_example(folder, copy, tmp_path):
+def test_the_cmake_example(folder, copy, tmp_path, need):
+    need("g++")
     build = tmp_path / "build"
     subprocess.run(["cmake", "-S", EXAMPLES / "cmake", "-B", build, f"-DMODEL={copy}"], check=True)
     subprocess.run(["cmake", "--build", build], check=True)
