@@ -88,7 +88,10 @@ class _Stretch:
         if mode == "linear":
             source = select(equal(self.old, self.new), here, op("max", source, 0))
         left = op("min", op("floor", source), self.old - 1)
-        return _taps(mode, left, clamped(source - left, 0, 1))
+        taps = _taps(mode, left, clamped(source - left, 0, 1))
+        if mode == "linear":  # At equal sizes PyTorch reads no neighbour, which might be NaN.
+            return [(select(equal(self.old, self.new), left, p), weight) for p, weight in taps]
+        return taps
 
 
 def _stretches(
