@@ -23,7 +23,7 @@ from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.operations import Attention
 from docc.sdfg.scalar import TRUE, Expr, const, equal, fresh_axes, op, reduce, select, widen
-from docc.sdfg.symbolic import Size, ceil_div, round_up, smaller, span, volume
+from docc.sdfg.symbolic import Size, ceil_div, larger, round_up, smaller, span, volume
 from docc_target_openmp.microkernel import Product, Rows, Tile, multiply
 from docc_target_openmp.reductions import fold_lanes, reduce_along
 from docc_target_openmp.writer import CpuOperation, Store, Writer
@@ -204,16 +204,35 @@ class TiledAttention(_OnlineSoftmax):
             body.loop(rows.tiles, "rolled", "tile") as t,
         ):
             first, height = rows.bounds(body, t)
+            shared = self._seen(writer, block, first)
             product = Product(
                 a=block.weights.moved(first * block.weights_stride),
                 offset=lambda r: r * block.weights_stride,
                 b=address_of(v.at(*block.batch, panel, block.key, 0)),
                 c=block.sums.moved(first * block.sums_stride + panel * tile.width),
                 c_stride=block.sums_stride,
-                depth=block.keys,
+                depth=shared,
                 accumulate=TRUE,
             )
             multiply(body, tile, rows, height, product)
+            if not self.attention.causal:
+                return
+            # A weight of zero would not hide a NaN, so each row takes its further keys alone.
+            with body.loop(tile.rows, "rolled", "r", start=1, stop=height) as r:
+                own = self._seen(writer, block, first + r)
+                with body.loop(_KEY_BLOCK, "rolled", "j", start=shared, stop=own) as j:
+                    weight = body.let(product.a.at(r * block.weights_stride + j), "weight")
+                    with body.loop(tile.width, "simd", "lane") as lane:
+                        total = product.c.at(r * block.sums_stride + lane)
+                        value = widen(v.at(*block.batch, panel, block.key + j, lane))
+                        body.store(total, op("fma", weight, value, total))
+
+    def _seen(self, writer: Writer, block: _Block, row: Size) -> Size:
+        """How many of the block's keys one of its queries sees."""
+        if not self.attention.causal:
+            return block.keys
+        seen = smaller(larger(block.query + row + 1 - block.key, 0), block.keys)
+        return writer.body.size(seen, _KEY_BLOCK + 1, "seen")
 
 
 @dataclass(frozen=True)

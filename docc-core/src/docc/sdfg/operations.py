@@ -143,7 +143,26 @@ class Attention(Operation):
             return select(equal(peak, -math.inf), 0, share) if self.safe else share
 
         weights = graph.store(Field.of(shape, weight)).field
+        if self.causal:
+            return _causal_product(graph, weights, v)
         return graph.call(Matmul(), [weights, v], (*shape[:-1], v.shape[-1]), wide)
+
+
+def _causal_product(graph: Graph, weights: Field, v: Field) -> Field:
+    """A weight of zero would not hide a later key's NaN or infinity, so a scan adds those."""
+    (*batch, keys, features), wide = v.shape, weights.dtype
+    shape, is_finite = (*weights.shape[:-1], features), op("abs", widen(v.value)) < math.inf
+    finite = Field(v.axes, select(is_finite, v.value, 0))
+    sums = graph.call(Matmul(), [weights, finite], shape, wide)
+    others = Field(v.axes, select(is_finite, 0, widen(v.value)))
+    turned = Field.of((*batch, features, keys), lambda *at: others.at(*at[:-2], at[-1], at[-2]))
+    so_far = graph.call(Scan("add"), [turned], turned.shape, wide)
+
+    def element(*at: Size) -> Expr:
+        seen = so_far.at(*at[:-2], at[-1], smaller(at[-2], keys - 1))
+        return sums.at(*at) + guarded(seen, op("lt", 0, keys))
+
+    return Field.of(shape, element)
 
 
 @dataclass(frozen=True)
