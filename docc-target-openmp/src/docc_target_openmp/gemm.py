@@ -16,7 +16,7 @@ from docc.codegen.loops import Pointer, address_of
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Shape
 from docc.sdfg.reindex import recombined
-from docc.sdfg.scalar import Expr, equal, fresh_axes, op, reduce, widen
+from docc.sdfg.scalar import Expr, const, equal, fresh_axes, op, reduce, select, widen
 from docc.sdfg.strides import unflatten
 from docc.sdfg.symbolic import Size, ceil_div, hint, larger, round_up, smaller, volume
 from docc_target_openmp.microkernel import Product, Rows, Tile, multiply
@@ -108,16 +108,14 @@ class TiledMatmul(CpuOperation):
                         body.when(equal(chunk, depth.chunks - 1)),
                         body.loop(tile.rows, "rolled", "r", stop=height) as r,
                     ):
-                        at = (*batch, *place(r))
-                        store_line(
-                            writer,
-                            store,
-                            at,
-                            self.columns,
-                            strip.panel,
-                            tile.width,
-                            c.moved(r * tile.width),
-                        )
+                        at, row = (*batch, *place(r)), c.moved(r * tile.width)
+                        self._mend(writer, operands, at, row)
+                        store_line(writer, store, at, self.columns, strip.panel, tile.width, row)
+
+    def _mend(
+        self, writer: Writer, operands: Sequence[Field], at: Sequence[Size], row: Pointer
+    ) -> None:
+        """A subclass may correct a finished row of sums here, before the epilogue."""
 
     def _block_rows(self, writer: Writer, a: Field, depth: Size) -> int:
         """With small weights, a block of `a` is the thing to keep in cache across the panels."""
@@ -125,6 +123,47 @@ class TiledMatmul(CpuOperation):
         if row * hint(self.columns) > 2 * budget:
             return _TALLEST_BLOCK
         return max(min(budget // row, _TALLEST_BLOCK), 4 * self.tile.rows)
+
+
+@dataclass(frozen=True)
+class JoinedGroups(TiledMatmul):
+    """Several groups of a convolution in one panel. The last axis of the depth is their channels.
+
+    `b` is zero where a channel meets a column of another group. That hides every value but a NaN
+    or an infinity, so a row which has met one is summed again without those terms.
+    """
+
+    groups: int
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        a, leading = operands[0], self.batch_rank + self.row_rank
+
+        def element(*at: Size) -> Expr:
+            depth = fresh_axes(a.shape[leading:])
+            return reduce("add", depth, self._term(operands, at[:-1], depth, at[-1]))
+
+        return Field.of((*a.shape[:leading], self.columns), element)
+
+    def _term(
+        self, operands: Sequence[Field], at: Sequence[Size], depth: Sequence[Size], column: Size
+    ) -> Expr:
+        a, b = operands
+        product = widen(a.at(*at, *depth)) * widen(b.at(*at[: self.batch_rank], 0, *depth, column))
+        channels, columns = a.shape[-1] // self.groups, self.columns // self.groups
+        return select(equal(depth[-1] // channels, column // columns), product, 0)
+
+    def _mend(
+        self, writer: Writer, operands: Sequence[Field], at: Sequence[Size], row: Pointer
+    ) -> None:
+        # Whichever group has such a value, the first or the last column belongs to another.
+        body, ends = writer.body, row.at(0) + row.at(self.columns - 1)
+        with body.when(op("ne", ends, ends)), body.loop(self.columns, "rolled", "column") as column:
+            *window, channels = operands[0].shape[len(at) :]
+            own, total = channels // self.groups, body.variable(const(0, row.dtype), "total")
+            first = column // (self.columns // self.groups) * own
+            with body.loops(window) as tap, body.loop(own, "rolled", "c") as c:
+                body.assign(total, total + self._term(operands, at, (*tap, first + c), column))
+            body.store(row.at(column), total)
 
 
 def store_line(

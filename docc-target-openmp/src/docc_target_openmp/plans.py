@@ -13,20 +13,23 @@ from docc.sdfg.nodes import Field, Library, axes_of, positions
 from docc.sdfg.operations import Argsort, Attention, Conv, Matmul, Scan
 from docc.sdfg.scalar import Expr, all_of, equal, guarded, widen, within
 from docc.sdfg.symbolic import Size, ceil_div, hint, span, volume
-from docc_target_openmp import winograd
 from docc_target_openmp.attention import DecodeAttention, TiledAttention
 from docc_target_openmp.cpu import Cpu
 from docc_target_openmp.depthwise import WIDEST_WINDOW, Depthwise
-from docc_target_openmp.gemm import TiledMatmul
+from docc_target_openmp.gemm import JoinedGroups, TiledMatmul
 from docc_target_openmp.microkernel import Tile, tiles_for
 from docc_target_openmp.ordered import MergeSort, RunningScan
+from docc_target_openmp.outliers import channel_gains
 from docc_target_openmp.packing import (
     channels_last,
     pack,
     packed_panels,
+    panels,
     weight_type,
     with_contiguous_rows,
 )
+from docc_target_openmp.winograd import Winograd
+from docc_target_openmp.winograd_transforms import FORMS, transformed_weights
 
 _BYTES_PER_CYCLE = 4
 """What one core reads from memory while the others do the same."""
@@ -43,7 +46,7 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
         case Conv() as conv if is_float and conv.groups > 1 and node.operands[1].shape[1] == 1:
             yield from _depthwise(site, conv, cpu)
         case Conv() as conv if is_float and span(node.operands[1].shape[1])[0] >= 1:
-            yield from _wider_groups(site, conv, cpu)
+            yield from _joined_groups(site, conv, cpu)
             yield from _direct(site, conv, cpu)
             yield from _winograd(site, conv, cpu)
         case Attention() as attention:
@@ -100,57 +103,60 @@ def _attention(site: Site, attention: Attention, cpu: Cpu) -> Iterator[Plan]:
 
 
 def _direct(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
-    node, (image, weight) = site.node, site.node.operands
+    node, weight = site.node, site.node.operands[1]
     (n, _, *pixels), (filters, channels, *window) = node.shape, weight.shape
-    columns, rank = filters // conv.groups, len(window)
-
-    def apply(tile: Tile, graph: Graph) -> None:
-        padded = _padded(channels_last(image), conv.padding)
-        source = with_contiguous_rows(graph, padded, narrow=tile.paired)
-        unpadded = replace(conv, padding=(0,) * rank)
-
-        def sample(g: Size, n: Size, *at: Size) -> Expr:
-            return source.at(n, *unpadded.pixel(at[:rank], at[rank:-1]), g * channels + at[-1])
-
-        def tap(g: Size, *at: Size) -> Expr:
-            return weight.at(g * columns + at[-1], at[-2], *at[:-2])
-
-        windows = Field.of((conv.groups, n, *pixels, *window, channels), sample)
-        matrix = Field.of((conv.groups, *window, channels, columns), tap)
-        packed = packed_panels(graph, matrix, tile, rank + 1)
-        axes = axes_of((conv.groups, n, *pixels, columns))
-        g, batch, *place, o = positions(axes)
-        moved = node.over(axes, (batch, g * columns + o, *place))
-        operation = TiledMatmul(1, rank + 1, columns, tile)
-        graph.add(replace(moved, operation=operation, operands=(windows, packed)))
-
+    columns = filters // conv.groups
     for tile in _tiles(site, cpu, columns, channels):
         cycles = tile.cycles(conv.groups * n * volume(pixels), columns, volume(window) * channels)
         cost = _overlapped(cycles, hint(volume(weight.shape)) * tile.dtype.bytes)
-        yield Plan(f"direct {tile}", cost, partial(apply, tile))
+        operation = TiledMatmul(1, len(window) + 1, columns, tile)
+        yield Plan(f"direct {tile}", cost, partial(_add_product, node, conv, operation))
 
 
-def _wider_groups(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
+def _add_product(node: Library, conv: Conv, operation: TiledMatmul, graph: Graph) -> None:
+    (image, weight), tile = node.operands, operation.tile
+    (n, _, *pixels), (filters, channels, *window) = node.shape, weight.shape
+    columns, rank = filters // conv.groups, len(window)
+    padded = _padded(channels_last(image), conv.padding)
+    source = with_contiguous_rows(graph, padded, narrow=tile.paired)
+    unpadded = replace(conv, padding=(0,) * rank)
+
+    def sample(g: Size, n: Size, *at: Size) -> Expr:
+        return source.at(n, *unpadded.pixel(at[:rank], at[rank:-1]), g * channels + at[-1])
+
+    def tap(g: Size, *at: Size) -> Expr:
+        return weight.at(g * columns + at[-1], at[-2], *at[:-2])
+
+    windows = Field.of((conv.groups, n, *pixels, *window, channels), sample)
+    matrix = Field.of((conv.groups, *window, channels, columns), tap)
+    packed = packed_panels(graph, matrix, tile, rank + 1)
+    axes = axes_of((conv.groups, n, *pixels, columns))
+    g, batch, *place, o = positions(axes)
+    moved = node.over(axes, (batch, g * columns + o, *place))
+    graph.add(replace(moved, operation=operation, operands=(windows, packed)))
+
+
+def _joined_groups(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
     """Groups that fill part of a vector are joined, with weights of zero between them."""
-    node, (image, weight) = site.node, site.node.operands
-    # Zero times an infinite input is NaN, which then spreads to the other groups.
-    if not (site.fast_math and site.is_constant(weight)):
+    image, weight = site.node.operands
+    if not site.is_constant(weight):
         return
     filters, channels, *window = weight.shape
     columns = hint(filters) // conv.groups
     fitting = range(1, cpu.lanes(weight.dtype) // columns + 1)
     joined = max((count for count in fitting if conv.groups % count == 0), default=1)
+    if joined == 1:
+        return
 
     def tap(o: Size, c: Size, *at: Size) -> Expr:
         return guarded(weight.at(o, c % channels, *at), equal(o // columns % joined, c // channels))
 
-    def apply(graph: Graph) -> None:
-        wider = graph.store(Field.of((filters, channels * joined, *window), tap)).field
-        operation = replace(conv, groups=conv.groups // joined)
-        graph.add(replace(node, operation=operation, operands=(image, wider)))
-
-    if joined > 1:
-        yield Plan("wider groups", 0, apply)
+    wider = Field.of((filters, channels * joined, *window), tap)
+    node, fewer = replace(site.node, operands=(image, wider)), conv.groups // joined
+    tile = _tiles(site, cpu, columns * joined, channels * joined)[0]
+    operation = JoinedGroups(1, len(window) + 1, columns * joined, tile, joined)
+    apply = partial(_add_product, node, replace(conv, groups=fewer), operation)
+    yield Plan(f"joined groups {tile}", 0, apply)
 
 
 def _depthwise(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
@@ -192,13 +198,15 @@ def _winograd(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
         return
     tile = tiles_for(cpu, float32, filters)[0]
 
-    def plan(operation: winograd.Winograd) -> Plan:
+    def plan(operation: Winograd) -> Plan:
         def apply(graph: Graph) -> None:
             matrix = Field.of((3, 3, channels, filters), lambda y, x, c, o: weight.at(o, c, y, x))
             taps = packed_panels(graph, matrix, tile, 3)
-            packed = graph.pack(winograd.transformed_weights(taps, operation.m))
+            packed = graph.pack(transformed_weights(taps, operation.m))
             source = with_contiguous_rows(graph, channels_last(image))
-            graph.add(replace(_channels_last(node), operation=operation, operands=(source, packed)))
+            gains = graph.pack(channel_gains(weight))
+            operands = source, packed, gains, panels(matrix, tile.width, 3)
+            graph.add(replace(_channels_last(node), operation=operation, operands=operands))
 
         points = volume(operation.patches(channels_last(image))) * operation.points
         # Each vector of each point is loaded, combined about four times, and stored.
@@ -207,8 +215,8 @@ def _winograd(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
         cost = _overlapped(tile.cycles(points, filters, channels), traffic) + transforms
         return Plan(f"winograd {operation.m}", cost, apply, points * channels * filters)
 
-    for m in winograd.SIZES:
-        yield plan(winograd.Winograd(m, conv.padding, filters, tile))
+    for m in FORMS:
+        yield plan(Winograd(m, conv.padding, filters, tile))
 
 
 def _overlapped(cycles: float, weight_bytes: int) -> float:

@@ -8,123 +8,44 @@ takes 2.25 or 4 times fewer multiplications, and 1.8 or 4 times larger weights.
       transform the patches, unless the previous strip had them too
       for each point, for each tile of patches: multiply
       transform each patch's products to pixels, and apply the epilogue
+
+A patch that holds an outlier, such as a NaN, gets its pixels from a direct convolution instead.
 """
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer, address_of
-from docc.sdfg.dtypes import float32, int64
+from docc.sdfg.dtypes import boolean, float32, int64
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
-from docc.sdfg.scalar import (
-    Expr,
-    Memlet,
-    all_of,
-    const,
-    equal,
-    fresh_axes,
-    guarded,
-    index,
-    op,
-    reduce,
-    select,
-    within,
-)
+from docc.sdfg.scalar import Expr, all_of, fresh_axes, guarded, index, op, reduce, within
 from docc.sdfg.symbolic import Size, ceil_div, hint, smaller, symbol, volume
+from docc_target_openmp import outliers
 from docc_target_openmp.gemm import store_line
 from docc_target_openmp.microkernel import Product, Rows, Tile, multiply
-from docc_target_openmp.partition import Strip, balanced_block, strips
+from docc_target_openmp.partition import balanced_block, strips
+from docc_target_openmp.winograd_transforms import (
+    FORMS,
+    in_both_directions,
+    input_routine,
+    output_routine,
+    pick,
+)
 from docc_target_openmp.writer import CpuOperation, Store, Writer
-
-Transform = Callable[..., list[Expr]]
-
-
-def _plus(x: Expr, factor: float, y: Expr) -> Expr:
-    return op("fma", y, factor, x)
-
-
-def _input_2(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
-    return [a - c, b + c, c - b, b - d]
-
-
-def _output_2(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
-    return [a + b + c, b - c - d]
-
-
-# These points give half the rounding error of the usual 1 and 2, and their powers are exact.
-_P, _Q = 0.75, 1.5
-
-
-def _input_4(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
-    def at_both_signs(point: float, other: float) -> list[Expr]:
-        even, odd = _plus(e, -(other**2), c), _plus(d, -(other**2), b)
-        return [_plus(even, point, odd), _plus(even, -point, odd)]
-
-    def at_an_end(low: Expr, middle: Expr, high: Expr) -> Expr:
-        return _plus(_plus(high, -(_P**2 + _Q**2), middle), (_P * _Q) ** 2, low)
-
-    return [at_an_end(a, c, e), *at_both_signs(_P, _Q), *at_both_signs(_Q, _P), at_an_end(b, d, f)]
-
-
-def _output_4(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
-    even_p, odd_p, even_q, odd_q = b + c, b - c, d + e, d - e
-    return [
-        a + even_p + even_q,
-        _plus(odd_p * _P, _Q, odd_q),
-        _plus(even_p * _P**2, _Q**2, even_q),
-        _plus(_plus(f, _P**3, odd_p), _Q**3, odd_q),
-    ]
-
-
-def _weight_4() -> tuple[tuple[float, ...], ...]:
-    points = (0, _P, -_P, _Q, -_Q)
-    scales = {p: math.prod(p - other for other in points if other != p) for p in points}
-    return *((1 / scale, p / scale, p * p / scale) for p, scale in scales.items()), (0, 0, 1)
-
-
-@dataclass(frozen=True)
-class _Form:
-    """The transforms in one dimension, at 0, ±1 and infinity, or at 0, ±P, ±Q and infinity."""
-
-    input: Transform
-    weight: tuple[tuple[float, ...], ...]
-    output: Transform
-
-
-_FORMS = {
-    2: _Form(_input_2, ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)), _output_2),
-    4: _Form(_input_4, _weight_4(), _output_4),
-}
-SIZES = tuple(_FORMS)
-
-
-def transformed_weights(weights: Field, m: int) -> Field:
-    """[panel, 3, 3, c, lane] at the points: [panel, m + 2, m + 2, c, lane]."""
-
-    def element(panel: Size, y: Size, x: Size, c: Size, lane: Size) -> Expr:
-        def factor(point: Size, tap: int) -> Expr:
-            return _pick([const(row[tap], float32) for row in _FORMS[m].weight], point)
-
-        total: Expr = const(0, float32)
-        for i, j in itertools.product(range(3), repeat=2):
-            total = op("fma", factor(y, i) * factor(x, j), weights.at(panel, i, j, c, lane), total)
-        return total
-
-    return Field.of((weights.shape[0], m + 2, m + 2, *weights.shape[3:]), element)
 
 
 @dataclass(frozen=True)
 class Winograd(CpuOperation):
-    """An image [n, h, w, c] and `transformed_weights` give [n, h', w', columns].
+    """Gives [n, h', w', columns], from these operands:
 
-    The image is plain float32 memory, with a whole number of vectors of contiguous channels.
+    - the image [n, h, w, c]: plain float32 memory, in whole vectors of contiguous channels;
+    - the `transformed_weights` and the `channel_gains`, both dense;
+    - the taps [panel, 3, 3, c, lane]. Only outliers need them, so they may be any formula.
     """
 
     m: int
@@ -145,8 +66,8 @@ class Winograd(CpuOperation):
         return [image.shape[0], *(ceil_div(size, self.m) for size in self.pixels(image))]
 
     def expand(self, graph: Graph, *operands: Field) -> Field:
-        (image, weights), m, width = operands, self.m, self.tile.width
-        span, form = range(m + 2), _FORMS[m]
+        (image, weights, *_), m, width = operands, self.m, self.tile.width
+        span, form = range(m + 2), FORMS[m]
 
         def pixel(n: Size, y: Size, x: Size, c: Size) -> Expr:
             y, x = y - self.padding[0], x - self.padding[1]
@@ -157,15 +78,15 @@ class Winograd(CpuOperation):
             patch = [[pixel(n, y // m * m + i, x // m * m + j, c) for j in span] for i in span]
             products = [
                 [v * weights.at(o // width, i, j, c, o % width) for j, v in enumerate(row)]
-                for i, row in enumerate(_in_both_directions(form.input, patch))
+                for i, row in enumerate(in_both_directions(form.input, patch))
             ]
-            pixels = _in_both_directions(form.output, products)
-            return reduce("add", [c], _pick([_pick(row, x % m) for row in pixels], y % m))
+            pixels = in_both_directions(form.output, products)
+            return reduce("add", [c], pick([pick(row, x % m) for row in pixels], y % m))
 
         return Field.of((image.shape[0], *self.pixels(image), self.columns), element)
 
     def write(self, writer: Writer, operands: Sequence[Field], store: Store) -> None:
-        (image, weights), body, tile = operands, writer.body, self.tile
+        (image, weights, gains, taps), body, tile = operands, writer.body, self.tile
         channels, panels = hint(image.shape[-1]), weights.shape[0]
         rows = Rows(volume(self.patches(image)), tile.rows)
         block = balanced_block(rows.tiles, self._block_tiles(writer, channels))
@@ -174,7 +95,9 @@ class Winograd(CpuOperation):
         in_stride, out_stride = self.points * plane, self.points * line + tile.lanes
         inputs = writer.scratch(float32, block * tile.rows * in_stride, "inputs")
         products = writer.scratch(float32, block * tile.rows * out_stride, "products")
-        zeros = writer.zeros(float32, channels)
+        addresses = writer.scratch(int64, block * tile.rows * self.points, "addresses")
+        has_outlier = writer.scratch(boolean, block * tile.rows, "has_outlier")
+        zeros, direct = writer.zeros(float32, channels), _Direct(writer, self.m, tile, taps)
         held_from, held_to = (body.variable(index(0), name) for name in ("held_from", "held_to"))
         cycles = rows.total * self.points * channels * panels * tile.vectors
 
@@ -182,8 +105,16 @@ class Winograd(CpuOperation):
             base, first, last = (rows.start(body, t) for t in (strip.base, strip.first, strip.last))
             with body.when((index(first) < held_from) | (index(last) > held_to)):
                 with body.loop(rows.total, "rolled", "patch", start=first, stop=last) as patch:
+                    (n, *corner), extents = self._outputs(writer, image, patch)
+                    listed = addresses.moved((patch - base) * self.points)
+                    self._list_pixels(writer, image, n, corner, zeros, listed)
                     target = inputs.moved((patch - base) * in_stride)
-                    self._transform_patch(writer, image, patch, zeros, target, plane)
+                    energies = body.array(float32, outliers.parts(self.m), "energies")
+                    measuring = address_of(gains.at(0)), energies
+                    routine = input_routine(self.m, tile.lanes)
+                    body.call(routine, listed, channels, target, plane, *measuring)
+                    found = outliers.has_outlier(self.m, energies, *extents)
+                    body.store(has_outlier.at(patch - base), found)
                 body.assign(held_from, index(first))
                 body.assign(held_to, index(last))
 
@@ -209,96 +140,94 @@ class Winograd(CpuOperation):
                 multiply(body, tile, rows, height, product)
 
             with body.loop(rows.total, "rolled", "patch", start=first, stop=last) as patch:
-                source = products.moved((patch - base) * out_stride)
-                self._finish_patch(writer, image, patch, source, strip, store)
+                pixels = body.array(float32, self.m**2 * line, "pixels")
+                with body.when(has_outlier.at(patch - base)):
+                    listed = addresses.moved((patch - base) * self.points)
+                    direct.convolve(listed, strip.panel, pixels)
+                with body.otherwise():
+                    source = products.moved((patch - base) * out_stride)
+                    body.call(output_routine(self.m, tile.lanes, line), source, pixels)
+                self._store_patch(writer, image, patch, pixels, strip.panel, store)
 
     def _block_tiles(self, writer: Writer, channels: int) -> int:
         patch_bytes = self.points * (channels + self.tile.width) * 4
         return max(writer.cpu.cache_bytes // 3 // (patch_bytes * self.tile.rows), 4)
 
-    def _transform_patch(
-        self, writer: Writer, image: Field, patch: Size, zeros: Pointer, target: Pointer, plane: int
+    def _outputs(self, writer: Writer, image: Field, patch: Size) -> tuple[list[Size], list[Size]]:
+        """Where a patch's outputs start, and how many rows and columns of them the result has."""
+        m, (n, *place) = self.m, writer.indices(patch, self.patches(image))
+        sides = zip(self.pixels(image), place, strict=True)
+        extents = [m if size % m == 0 else smaller(m, size - at * m) for size, at in sides]
+        return [n, *(at * m for at in place)], extents
+
+    def _list_pixels(
+        self,
+        writer: Writer,
+        image: Field,
+        n: Size,
+        corner: Sequence[Size],
+        zeros: Pointer,
+        addresses: Pointer,
     ) -> None:
         body, side = writer.body, self.m + 2
-        n, top, left = writer.indices(patch, self.patches(image))
-        addresses = body.array(int64, self.points, "addresses")
         with body.loop(side, "rolled") as i, body.loop(side, "unrolled") as j:
-            y, x = top * self.m + i - self.padding[0], left * self.m + j - self.padding[1]
+            y, x = corner[0] + i - self.padding[0], corner[1] + j - self.padding[1]
             writer.list_address(addresses.at(i * side + j), image, (n, y, x, 0), zeros)
-        body.call(
-            _input_routine(self.m, self.tile.lanes), addresses, image.shape[-1], target, plane
-        )
 
-    def _finish_patch(
-        self, writer: Writer, image: Field, patch: Size, source: Pointer, strip: Strip, store: Store
+    def _store_patch(
+        self, writer: Writer, image: Field, patch: Size, pixels: Pointer, panel: Size, store: Store
     ) -> None:
         body, m, width = writer.body, self.m, self.tile.width
-        n, top, left = writer.indices(patch, self.patches(image))
-        pixels = body.array(float32, m * m * width, "pixels")
-        body.call(_output_routine(m, self.tile.lanes, width), source, pixels)
-        tall, wide = (
-            m if size % m == 0 else smaller(m, size - at * m)
-            for size, at in zip(self.pixels(image), (top, left), strict=True)
-        )
+        (n, top, left), (tall, wide) = self._outputs(writer, image, patch)
         with body.loop(m, "rolled", stop=tall) as i, body.loop(m, "rolled", stop=wide) as j:
-            at, line = (n, top * m + i, left * m + j), pixels.moved((i * m + j) * width)
-            store_line(writer, store, at, self.columns, strip.panel, width, line)
+            at, line = (n, top + i, left + j), pixels.moved((i * m + j) * width)
+            store_line(writer, store, at, self.columns, panel, width, line)
+
+
+class _Direct:
+    """Convolves single patches. It packs a panel's taps on demand, so no model holds them twice."""
+
+    def __init__(self, writer: Writer, m: int, tile: Tile, taps: Field) -> None:
+        self._body, self._routine, self._taps = writer.body, _direct_routine(m, tile), taps
+        self._packed = writer.scratch(float32, volume(taps.shape[1:]), "taps")
+        self._patch = writer.scratch(float32, (m + 2) ** 2 * taps.shape[3], "patch")
+        self._panel = writer.body.variable(index(-1), "packed_panel")
+
+    def convolve(self, addresses: Pointer, panel: Size, pixels: Pointer) -> None:
+        body, (*_, channels, width) = self._body, self._taps.shape
+        with body.when(op("ne", self._panel, index(panel))):
+            with (
+                body.loop(width, "rolled", "lane") as lane,
+                body.loop(channels, "rolled", "c") as c,
+                body.loop(9, "rolled", "tap") as tap,
+            ):
+                place = self._packed.at((tap * channels + c) * width + lane)
+                body.store(place, self._taps.at(panel, tap // 3, tap % 3, c, lane))
+            body.assign(self._panel, index(panel))
+        body.call(self._routine, addresses, channels, self._packed, self._patch, pixels)
 
 
 @cache
-def _input_routine(m: int, lanes: int) -> Function:
-    addresses, target = Pointer("addresses", 0, int64), Pointer("points", 0, float32)
-    channels, plane, side = symbol("channels"), symbol("plane"), m + 2
-    body = Body()
-    with body.loop(channels, "rolled", "c", step=lanes) as c:
-
-        def load(i: int, j: int) -> Expr:
-            return body.pointer(addresses.at(i * side + j), float32, "pixel").at(c, lanes)
-
-        _write_transform(
-            body, _FORMS[m].input, side, load, lambda at: target.at(at * plane + c, lanes)
+def _direct_routine(m: int, tile: Tile) -> Function:
+    addresses, channels, side = Pointer("addresses", 0, int64), symbol("channels"), m + 2
+    taps, patch, pixels = (Pointer(name, 0, float32) for name in ("taps", "patch", "pixels"))
+    body, rows = Body(), Rows(m * m, 4)
+    with body.loop(side * side, "rolled", "pixel") as pixel:
+        source = body.pointer(addresses.at(pixel), float32, "source")
+        with body.loop(channels, "rolled", "c", step=tile.lanes) as c:
+            body.store(patch.at(pixel * channels + c, tile.lanes), source.at(c, tile.lanes))
+    with body.loop(rows.tiles, "rolled", "tile") as t:
+        first, height = rows.bounds(body, t)
+        product = Product(
+            a=patch,
+            offset=lambda row: ((first + row) // m * side + row % m) * channels,
+            b=taps,
+            c=pixels.moved(first * tile.width),
+            c_stride=tile.width,
+            depth=3 * channels,
+            segments=3,
+            gap=side * channels,
         )
-    return body.function(f"winograd_{m}_input", [addresses, channels, target, plane], "routine")
-
-
-@cache
-def _output_routine(m: int, lanes: int, width: int) -> Function:
-    source, target = Pointer("points", 0, float32), Pointer("pixels", 0, float32)
-    body = Body()
-    with body.loop(width, "rolled", "c", step=lanes) as c:
-
-        def load(i: int, j: int) -> Expr:
-            return source.at((i * (m + 2) + j) * width + c, lanes)
-
-        _write_transform(
-            body, _FORMS[m].output, m + 2, load, lambda at: target.at(at * width + c, lanes)
-        )
-    return body.function(f"winograd_{m}_output_{width}", [source, target], "routine")
-
-
-def _write_transform(
-    body: Body,
-    transform: Transform,
-    side: int,
-    load: Callable[[int, int], Expr],
-    place: Callable[[int], Memlet],
-) -> None:
-    def applied(values: Sequence[Expr]) -> list[Expr]:
-        return [*map(body.let, transform(*values))]
-
-    columns = [applied([body.let(load(i, j)) for i in range(side)]) for j in range(side)]
-    for i, row in enumerate(zip(*columns, strict=True)):
-        for j, value in enumerate(results := applied(row)):
-            body.store(place(i * len(results) + j), value)
-
-
-def _in_both_directions(transform: Transform, square: list[list[Expr]]) -> list[list[Expr]]:
-    columns = [transform(*column) for column in zip(*square, strict=True)]
-    return [transform(*row) for row in zip(*columns, strict=True)]
-
-
-def _pick(values: Sequence[Expr], position: Size) -> Expr:
-    result = values[-1]
-    for n, value in enumerate(values[:-1]):
-        result = select(equal(position, n), value, result)
-    return result
+        multiply(body, tile, rows, height, product)
+    parameters = [addresses, channels, taps, patch, pixels]
+    return body.function(f"winograd_{m}_direct_{tile.width}", parameters, "routine")
