@@ -1,13 +1,16 @@
-"""Compares many torchvision and transformers models with eager mode. It takes too long for CI.
+"""Compares many torchvision and transformers models with float64. It takes too long for CI.
 
     python tests/models_sweep.py                      every group
     python tests/models_sweep.py full                 one group: full, vision, text or other
     python tests/models_sweep.py --dynamic t5 swin_t  some models, with symbolic sizes
 
-A line for each model gives its error relative to the largest output, and what PyTorch had to run.
+A line for each model gives docc's and eager mode's distance from the model in float64, relative to
+the largest output, and what PyTorch had to run. A deep model magnifies any rounding, so a model
+that is further off than the tolerance still passes if eager mode is at least half as far off.
 """
 
 import argparse
+import copy
 import sys
 import traceback
 import warnings
@@ -17,7 +20,7 @@ import torch
 import torchvision
 import transformers
 from test_models import UNet, realistic
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 TOLERANCE = 1e-4
 SMALL = {
@@ -156,20 +159,38 @@ GROUPS = {
 }
 
 
+def in_float64(model, args, kwargs):
+    def widened(x):
+        return x.double() if x.is_floating_point() else x
+
+    args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))
+    return copy.deepcopy(model).double()(*args, **kwargs)
+
+
+def distance(result, exact):
+    pairs = zip(tree_leaves(result), tree_leaves(exact), strict=True)
+    errors = [(a - b).abs().max() / b.abs().max() for a, b in pairs if torch.is_tensor(b)]
+    return torch.stack(errors).max().item()
+
+
 def compare(make, dynamic):
     torch.compiler.reset()
     torch.manual_seed(0)
     model, args, kwargs = make()
     if not isinstance(model, Chat):
         realistic(model, *args, **kwargs)
-    expected, graphs = model(*args, **kwargs), []
+    eager, graphs = model(*args, **kwargs), []
+    try:
+        exact = in_float64(model, args, kwargs)
+    except RuntimeError as error:
+        print(f"The next model is compared with float32, as it fails in float64: {error}")
+        exact = eager
     inner = model.model if isinstance(model, Chat) else model
     options = {"on_compile": graphs.append}
     inner.forward = torch.compile(inner.forward, backend="docc", dynamic=dynamic, options=options)
-    pairs = zip(tree_leaves(model(*args, **kwargs)), tree_leaves(expected), strict=True)
-    errors = [(a - b).abs().max() / b.abs().max() for a, b in pairs if torch.is_tensor(b)]
+    error = distance(model(*args, **kwargs), exact)
     fallbacks = sorted({name for graph in graphs for name in graph["fallbacks"]})
-    return torch.stack(errors).max().item(), len(graphs), fallbacks
+    return error, distance(eager, exact), len(graphs), fallbacks
 
 
 @torch.no_grad()
@@ -187,13 +208,14 @@ def main():
     failed = []
     for name in names:
         try:
-            error, graphs, fallbacks = compare(models[name], arguments.dynamic)
+            error, eager, graphs, fallbacks = compare(models[name], arguments.dynamic)
         except Exception:
-            error, graphs, fallbacks = float("nan"), 0, []
+            error, eager, graphs, fallbacks = float("nan"), 0, 0, []
             traceback.print_exc()
-        if not error <= TOLERANCE:
+        if not error <= max(TOLERANCE, 2 * eager):
             failed.append(name)
-        print(f"{name:30} error {error:.1e}  graphs {graphs}  {' '.join(fallbacks)}", flush=True)
+        errors = f"docc {error:.1e}  eager {eager:.1e}"
+        print(f"{name:30} {errors}  graphs {graphs}  {' '.join(fallbacks)}", flush=True)
     print(f"{len(names) - len(failed)} of {len(names)} agree. Failed: {' '.join(failed) or 'none'}")
     sys.exit(bool(failed))
 
