@@ -18,7 +18,7 @@ def add_commands(commands: Commands) -> None:
         "-t",
         "--target",
         action="append",
-        help='"name" or "name:arch", such as openmp:x86-64-v3; may be repeated (default: openmp)',
+        help='"name" or "name:arch", as `docc targets` lists; may be repeated (default: the CPU)',
     )
     parser.add_argument("--math", choices=("fast", "strict"), default="fast")
     parser.add_argument("--tune", action="store_true", help="measure kernels on this machine")

@@ -9,7 +9,7 @@ from textwrap import indent
 from docc.cli import Commands
 from docc.errors import DoccError, OptionError
 from docc.plugins import Target, find_target
-from docc.plugins.registry import registry
+from docc.plugins.registry import package_for, registry
 
 
 def add_commands(commands: Commands) -> None:
@@ -42,7 +42,7 @@ def _list(_: Namespace) -> None:
         print(f"{' or '.join(names)} ({plugin.package} {plugin.version}), {role} {place}")
         print(indent(state, "  "))
     if not found.targets:
-        print("No target is installed. Install docc-target-openmp to compile for the CPU.")
+        print(f"No target is installed. Install {package_for('cpu')} to compile for the CPU.")
     for problem in found.problems:
         print(f"problem: {problem}")
 

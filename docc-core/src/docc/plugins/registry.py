@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, distributions, entry_points
 from typing import Any
 
 import pluggy
@@ -106,9 +106,12 @@ class Registry:
         return offered
 
     def _settle(self, name: str, claimants: list[type[Target]]) -> None:
-        """A contested name goes to the package that is called after it, or else to nobody."""
+        """A contested name goes to the package that is called after it, or else to nobody.
+
+        An alias yields to a target's own name.
+        """
         owners = [t for t in claimants if _normal(self.plugins[t].package) == package_for(name)]
-        winners = owners or claimants
+        winners = owners or [target for target in claimants if target.name == name] or claimants
         if len(winners) == 1:
             self.targets[name] = winners[0]
         if len(claimants) > 1:
@@ -150,8 +153,13 @@ def default_target(device: str) -> Target:
 
 
 def package_for(name: str) -> str:
-    """Where a target is expected, by its name or its device."""
-    return _normal(f"docc-target-{'openmp' if name in ('cpu', 'sequential', 'none') else name}")
+    """Where a target is expected, by its name. For a device, an extra of docc-core may say."""
+    pattern = rf"(docc-target-[\w-]+).*extra == .{re.escape(name)}."
+    for core in distributions(name="docc-core"):
+        for requirement in core.requires or ():
+            if match := re.fullmatch(pattern, requirement):
+                return match[1]
+    return _normal(f"docc-target-{name}")
 
 
 def _installed(wanted: str) -> str:
