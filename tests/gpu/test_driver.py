@@ -166,4 +166,4 @@ def test_the_plugins_import_no_kernels_and_no_compiler():
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert not {"cuda", "torch", "docc.gpu.gemm", "docc.testing"} & set(done.stdout.split())
+    assert not {"cuda", "torch", "docc.gpu.kernels.gemm", "docc.testing"} & set(done.stdout.split())

@@ -5,7 +5,7 @@ import pytest
 
 from docc.compiler import Options, compile_sdfg
 from docc.gpu import Rounding
-from docc.gpu.plans import tilings
+from docc.gpu.planning.plans import tilings
 from docc.ops import Tensor, activations, convolution, products, views
 from docc.sdfg.dtypes import bfloat16, boolean, float16, float32, float64, int32
 from docc.testing import execute, random_inputs

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pytest
 
 from docc.errors import TargetError
-from docc.gpu import wide
-from docc.gpu.writer import GpuOperation
+from docc.gpu.kernels import wide
+from docc.gpu.kernels.writer import GpuOperation
 from docc.ops import Tensor
 from docc.sdfg import Field
 from docc.sdfg.dtypes import float32

@@ -10,10 +10,10 @@ from docc.codegen.loops import Function, with_callees
 from docc.codegen.printer import C, print_function, print_prototype
 from docc.compiler.toolchain import Toolchain, Unit
 from docc.runtime.cpus import available_cpus
-from docc_target_openmp.cpu import Cpu
+from docc_target_openmp.isa.cpu import Cpu
 
 _INCLUDE = Path(__file__).with_name("include")
-_HEADERS = '#include "docc_cpu.h"\n#include "docc_team.h"\n'
+_HEADERS = '#include "docc_isa.h"\n#include "docc_team.h"\n'
 _SUPPORT = ("docc_team.c", "docc_shares.c", "docc_features.c")
 _SMALLEST_UNIT = 8000
 """In characters. A smaller file is compiled in less time than a compiler takes to start."""

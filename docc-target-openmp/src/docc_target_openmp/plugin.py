@@ -23,6 +23,6 @@ def docc_targets() -> list[type[Target]]:
 def docc_plans(target: Target, site: Site) -> Iterable[Plan]:
     if not isinstance(target, Sequential):
         return []
-    from docc_target_openmp.plans import plans_for
+    from docc_target_openmp.planning.plans import plans_for
 
     return plans_for(site, target.cpu)

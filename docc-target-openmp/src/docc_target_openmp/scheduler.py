@@ -15,8 +15,8 @@ from docc.sdfg.dtypes import boolean, int32
 from docc.sdfg.nodes import Map
 from docc.sdfg.scalar import TRUE, Expr, Var, const
 from docc.sdfg.symbolic import Symbol
-from docc_target_openmp.cpu import Cpu
-from docc_target_openmp.maps import write_map
+from docc_target_openmp.isa.cpu import Cpu
+from docc_target_openmp.kernels.maps import write_map
 from docc_target_openmp.writer import TEAM, CpuOperation, Writer
 
 _FAULT = Var("fault", int32)

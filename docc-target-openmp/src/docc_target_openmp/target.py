@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from docc.compiler.toolchain import Toolchain, Unit
 from docc.plugins import Target
-from docc_target_openmp.cpu import probe
+from docc_target_openmp.isa.cpu import probe
 
 if TYPE_CHECKING:
     from docc.codegen.host import Module, Scheduler
@@ -35,7 +35,7 @@ class Sequential(Target):
 
     def pipeline(self, passes: list[Pass]) -> list[Pass]:
         from docc.passes.layout import choose_layouts
-        from docc_target_openmp.long_reductions import split_long_reductions
+        from docc_target_openmp.threading.long_reductions import split_long_reductions
 
         return [*passes, split_long_reductions, choose_layouts]
 

@@ -15,11 +15,11 @@ from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import Expr, Memlet, all_of, const, select, within
 from docc.sdfg.strides import unflatten
 from docc.sdfg.symbolic import Size, hint, round_up, volume
-from docc_target_openmp.cpu import Cpu
+from docc_target_openmp.isa.cpu import Cpu
 
 TEAM = Handle("team", "docc_team *")
 
-Store = Callable[[Sequence[Size], Expr], None]
+StoreCallback = Callable[[Sequence[Size], Expr], None]
 """Takes the indices and the value of one element of a result, and writes its epilogue."""
 
 _WORTH_SHARING = 2000
@@ -105,5 +105,5 @@ class CpuOperation(Planned):
     """A planned operation that writes its own kernel."""
 
     @abstractmethod
-    def write(self, writer: Writer, operands: Sequence[Field], store: Store) -> None:
+    def write(self, writer: Writer, operands: Sequence[Field], store: StoreCallback) -> None:
         """Compute each element of the result once, and hand it to `store`."""

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer
 from docc.passes.usage import symbols_of
+from docc.schedule.stores import after_epilogue
 from docc.sdfg.nodes import Container, Library, Map
-from docc.sdfg.reindex import recombined
 from docc.sdfg.scalar import Expr, Memlet, may_fault, memlet
 from docc.sdfg.symbolic import Size, Symbol
-from docc.sdfg.terms import Term, Visit, replace_terms, rewrite, substitute
+from docc.sdfg.terms import Term, Visit, rewrite, substitute
 
 T = TypeVar("T")
 
@@ -96,5 +96,4 @@ def with_symbols(record: T, symbols: Mapping[Symbol, Symbol]) -> T:
 
 def write_result(body: Body, node: Library, at: Sequence[Size], result: Expr) -> None:
     """Apply the node's epilogue to one element of its operation's result, and store that."""
-    placed = replace(node, operands=()).over((), at).rewritten(recombined)
-    body.store(placed.target, replace_terms(placed.value, {node.result: result}))
+    body.store(*after_epilogue(node, at, result))

@@ -15,8 +15,8 @@ from docc.codegen.loops import Function, with_callees
 from docc.codegen.printer import C, Dialect, print_function
 from docc.compiler.processes import in_parallel
 from docc.compiler.toolchain import Unit
+from docc.gpu.kernels.writer import FAULTS
 from docc.gpu.scheduler import DeviceFunction
-from docc.gpu.writer import FAULTS
 from docc.runtime.cpus import available_cpus
 from docc.sdfg.dtypes import int32, int64
 from docc.sdfg.symbolic import Sym, Symbol, terms

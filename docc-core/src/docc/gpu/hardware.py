@@ -57,6 +57,14 @@ class MatrixInstruction:
 
 
 @dataclass(frozen=True)
+class Rounding:
+    """Which float32 operations may round their operands to TF32, under fast math."""
+
+    matmul: bool = False
+    conv: bool = False
+
+
+@dataclass(frozen=True)
 class Gpu:
     name: str
     warp: int

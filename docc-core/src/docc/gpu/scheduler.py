@@ -11,15 +11,15 @@ from docc.codegen.body import Body
 from docc.codegen.host import CALL, Scheduler
 from docc.codegen.loops import Function, Name, intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task
-from docc.gpu import wide
-from docc.gpu.fragments import panel_depth
-from docc.gpu.gemm import TiledMatmul
 from docc.gpu.hardware import Gpu, MatrixInstruction
-from docc.gpu.maps import write_map
-from docc.gpu.reductions import reduce_in_group
-from docc.gpu.tiles import Tile
-from docc.gpu.updates import write_update
-from docc.gpu.writer import (
+from docc.gpu.kernels import wide
+from docc.gpu.kernels.fragments import panel_depth
+from docc.gpu.kernels.gemm import TiledMatmul
+from docc.gpu.kernels.maps import write_map
+from docc.gpu.kernels.reductions import reduce_in_group
+from docc.gpu.kernels.tiles import BlockTile
+from docc.gpu.kernels.updates import write_update
+from docc.gpu.kernels.writer import (
     FAULTS,
     SCRATCH,
     GpuOperation,
@@ -150,7 +150,7 @@ def _write_formula(
 
 def _write_check(writer: Writer, instruction: MatrixInstruction) -> None:
     """One real tile, of small integers that every type holds exactly and that have no symmetry."""
-    operation = TiledMatmul(instruction, Tile(32, 32, (2, 2)), 1)
+    operation = TiledMatmul(instruction, BlockTile(32, 32, (2, 2)), 1)
 
     def matrix(seed: int) -> Field:
         def element(i: Size, k: Size) -> Expr:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from docc import codegen
 from docc.compiler.toolchain import Toolchain, Unit
 from docc.errors import TargetError
-from docc.gpu.hardware import Gpu
+from docc.gpu.hardware import Gpu, Rounding
 from docc.plugins import Target
 
 if TYPE_CHECKING:
@@ -26,14 +26,6 @@ if TYPE_CHECKING:
     from docc.sdfg.symbolic import Symbol
 
 INCLUDE = Path(__file__).with_name("include")
-
-
-@dataclass(frozen=True)
-class Rounding:
-    """Which float32 operations may round their operands to TF32, under fast math."""
-
-    matmul: bool = False
-    conv: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,7 +83,7 @@ class GpuTarget(Target):
 
     def plans(self, site: Site) -> Iterable[Plan]:
         """For the plugin's `docc_plans`."""
-        from docc.gpu.plans import plans_for
+        from docc.gpu.planning.plans import plans_for
 
         return plans_for(site, self.gpu, self.rounding)
 
@@ -103,10 +95,10 @@ class GpuTarget(Target):
         return repr((self.gpu, self.rounding, self.describe_compiler(), host))
 
     def pipeline(self, passes: list[Pass]) -> list[Pass]:
-        from docc.gpu.passes import elect_last_writes, split_long_stages
+        from docc.gpu.planning.passes import elect_last_writes, split_long_reductions
         from docc.passes.layout import choose_layouts
 
-        return [*passes, split_long_stages, elect_last_writes, choose_layouts]
+        return [*passes, split_long_reductions, elect_last_writes, choose_layouts]
 
     def scheduler(self, symbols: Sequence[Symbol]) -> Scheduler:
         from docc.gpu.scheduler import GpuScheduler

@@ -40,16 +40,6 @@ DOCC_VECTORS(uint32, uint32_t)
 #define docc_bfloat16x8_to_float32x8(x) DOCC_WIDEN(8, x)
 #define docc_bfloat16x16_to_float32x16(x) DOCC_WIDEN(16, x)
 
-/* Each lane of `sum` gains a[0] * b[0] + a[1] * b[1], for the pairs of bfloat16 in that lane of `a`
-   and `b`. Subnormal numbers count as zero. Assembly spares the parsing of <immintrin.h>. */
-#ifdef __AVX512BF16__
-typedef uint32_t docc_pair __attribute__((aligned(1), may_alias));
-#define docc_pairs(address) (*(const docc_uint32x16 *)(address))
-#define docc_same_pair(address) (*(const docc_pair *)(address) - (docc_uint32x16){0})
-#define docc_dot_pairs(a, b, sum) \
-  ({ __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); sum; })
-#endif
-
 #define docc_address(pointer) ((int64_t)(pointer))
 
 /* Into the second-level cache, which leaves the first to the data in use. */

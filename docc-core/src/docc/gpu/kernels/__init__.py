@@ -1,0 +1,1 @@
+"""The device code of each kernel. Start with `writer`, then `maps` and `gemm`."""

@@ -1,0 +1,1 @@
+"""Which kernel computes a library node, and the passes that suit maps to a GPU."""

@@ -1,0 +1,1 @@
+"""What the schedules of all targets have in common. Nothing here knows any hardware."""

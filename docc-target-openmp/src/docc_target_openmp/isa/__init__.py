@@ -1,0 +1,1 @@
+"""What depends on the instruction set: the processor, and the register tile of the products."""

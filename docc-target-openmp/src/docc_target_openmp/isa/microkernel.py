@@ -1,0 +1,186 @@
+"""The register tile at the heart of every matrix product.
+
+    c[r, :] (+)= sum over s < segments, k < depth of  a[offsets[r] + s * gap + k] * b[s, k, :]
+
+A row of `a` is found by its offset, so the same few routines serve matmul, convolution windows,
+Winograd and attention. `b` is packed: one line of the tile's width for each (s, k), in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+
+from docc.codegen.body import Body
+from docc.codegen.loops import Function, Pointer, intrinsic, splat
+from docc.sdfg.dtypes import DType, boolean, int64, uint32
+from docc.sdfg.scalar import FALSE, Expr, Op, Var, const, equal, index, op
+from docc.sdfg.symbolic import Size, ceil_div, hint, span, symbol
+from docc_target_openmp.isa.cpu import Cpu
+
+_MOST_ROWS = 10
+"""Each row takes a general register for its address, and x86 has 16."""
+# Wider tiles load less per product. These are the measured shares of the FMA peak, roughly.
+_EFFICIENCY = {1: 0.6, 2: 0.92, 3: 0.98, 4: 1.0}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`dtype` is that of `b`. `c` has its arithmetic type, and so has `a` unless paired."""
+
+    dtype: DType
+    rows: int
+    vectors: int
+    lanes: int
+    paired: bool = False
+    """Two steps of the depth are taken at once, and each lane of `b` holds both its elements."""
+
+    @property
+    def step(self) -> int:
+        return 2 if self.paired else 1
+
+    @property
+    def row_type(self) -> DType:
+        return self.dtype if self.paired else self.dtype.arithmetic
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def cycles(self, rows: Size, columns: Size, depth: Size) -> float:
+        """For a whole product, at one vector FMA a cycle."""
+        vectors = ceil_div(hint(columns), self.width) * self.vectors
+        return hint(vectors * rows * depth) / _EFFICIENCY[self.vectors]
+
+    def __repr__(self) -> str:
+        return f"{self.rows}x{self.width}{'_paired' * self.paired}"
+
+
+def tiles_for(cpu: Cpu, dtype: DType, columns: Size, paired: bool = False) -> list[Tile]:
+    """The best first. The number of rows is ignored, so all batch sizes pack a matrix alike."""
+    tiles = [
+        # Besides the accumulators, registers hold one line of b and one element of a.
+        Tile(dtype, min((cpu.registers - n - 1) // n, _MOST_ROWS), n, cpu.lanes(dtype), paired)
+        for n in range(1, 5 if cpu.registers == 32 else 3)
+    ]
+    if not isinstance(columns, int):
+        return tiles[-1:]
+    return sorted(tiles, key=lambda tile: tile.cycles(1, columns, 1))[:2]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`total` rows, cut into tiles whose heights differ by one at most."""
+
+    total: Size
+    tallest: int
+
+    @property
+    def tiles(self) -> Size:
+        return ceil_div(self.total, self.tallest)
+
+    @property
+    def heights(self) -> Iterable[int]:
+        if isinstance(self.total, int):
+            return sorted({self.total // hint(self.tiles), hint(ceil_div(self.total, self.tiles))})
+        return range(1, int(min(self.tallest, span(self.total)[1])) + 1)
+
+    def start(self, body: Body, tile: Size) -> Size:
+        return body.size(tile * self.total // self.tiles, self.total + 1, "start")
+
+    def bounds(self, body: Body, tile: Size) -> tuple[Size, Size]:
+        """The first row of a tile, and its height."""
+        only, *others = self.heights
+        if isinstance(self.total, int) and not others:
+            return tile * only, only
+        start = self.start(body, tile)
+        return start, body.size(self.start(body, tile + 1) - start, self.tallest + 1, "height")
+
+
+@dataclass(frozen=True)
+class Product:
+    """The arguments of one call. With `ahead`, it prefetches `pace` bytes from there per step."""
+
+    a: Pointer
+    offset: Callable[[Size], Size]
+    """Of each of the tile's rows."""
+    b: Pointer
+    c: Pointer
+    c_stride: Size
+    depth: Size
+    segments: Size = 1
+    gap: Size = 0
+    accumulate: Expr = FALSE
+    ahead: Pointer | None = None
+    pace: Size = 0
+
+
+def multiply(body: Body, tile: Tile, rows: Rows, height: Size, product: Product) -> None:
+    offsets = body.array(int64, tile.rows, "offsets")
+    with body.loop(tile.rows, "rolled", "row", stop=height) as row:
+        body.store(offsets.at(row), index(product.offset(row)))
+    p = product
+    arguments = (p.a, offsets, p.segments, p.gap, p.depth, p.b, p.c, p.c_stride, p.accumulate)
+    for exactly in rows.heights:
+        with body.when(equal(height, exactly)):
+            body.call(
+                _routine(tile, exactly), *arguments, p.b if p.ahead is None else p.ahead, p.pace
+            )
+
+
+@cache
+def _routine(tile: Tile, height: int) -> Function:
+    wide, lanes = tile.dtype.arithmetic, tile.lanes
+    a, b, c = Pointer("a", 0, tile.row_type), Pointer("b", 0, tile.dtype), Pointer("c", 0, wide)
+    offsets, ahead = Pointer("offsets", 0, int64), Pointer("ahead", 0, tile.dtype)
+    segments, gap, depth, c_stride, pace = map(
+        symbol, ("segments", "gap", "depth", "stride", "pace")
+    )
+    accumulate = Var("accumulate", boolean)
+    places = [(r, v) for r in range(height) for v in range(tile.vectors)]
+
+    body = Body()
+    sums = {at: body.variable(const(0, wide.vector(lanes)), "sum") for at in places}
+    with body.loop(segments, "rolled", "segment") as s:
+        starts = [body.size(offsets.at(r), symbol("any"), "start") for r in range(height)]
+        rows = [body.pointer(a.moved(start + s * gap), a.dtype, "row") for start in starts]
+        with body.loop(depth, "rolled", "k", step=tile.step) as k:
+            step = s * depth + k
+            for n in range(tile.step):
+                body.call("docc_prefetch", ahead, (step + n) * pace)
+            places_in_b = (step * tile.width + v * lanes * tile.step for v in range(tile.vectors))
+            line = [body.let(_vector(tile, b.moved(place)), "b") for place in places_in_b]
+            for r, row in enumerate(rows):
+                element = body.let(_broadcast(tile, row.moved(k)), "a")
+                for v in range(tile.vectors):
+                    body.assign(sums[r, v], _added(tile, element, line[v], sums[r, v]))
+    # Each call sums from zero, so a long product is a sum of short sums, and stays accurate.
+    with body.when(accumulate):
+        for r, v in places:
+            body.assign(sums[r, v], sums[r, v] + c.at(r * c_stride + v * lanes, lanes))
+    for r, v in places:
+        body.store(c.at(r * c_stride + v * lanes, lanes), sums[r, v])
+    parameters = (a, offsets, segments, gap, depth, b, c, c_stride, accumulate, ahead, pace)
+    return body.function(
+        f"multiply_{tile.dtype}_{replace(tile, rows=height)}", parameters, "routine"
+    )
+
+
+def _vector(tile: Tile, b: Pointer) -> Expr:
+    if tile.paired:
+        return intrinsic("docc_pairs", b, dtype=uint32.vector(tile.lanes))
+    vector, wide = b.at(0, tile.lanes), b.dtype.arithmetic.vector(tile.lanes)
+    return Op("cast", (vector,), wide) if b.dtype.is_half else vector
+
+
+def _broadcast(tile: Tile, a: Pointer) -> Expr:
+    if tile.paired:
+        return intrinsic("docc_same_pair", a, dtype=uint32.vector(tile.lanes))
+    return splat(a.at(0), tile.lanes)
+
+
+def _added(tile: Tile, a: Expr, b: Expr, total: Expr) -> Expr:
+    if tile.paired:
+        return intrinsic("docc_dot_pairs", a, b, total, dtype=total.dtype)
+    return op("fma", a, b, total)

@@ -1,0 +1,232 @@
+"""The tiled matrix product, which also does direct convolution: a window is a row of `a`.
+
+for each strip of tiles that this thread has:
+  for each chunk of the depth:                  its weights stay in cache for the whole strip,
+    for each tile:                              while those of the next chunk are prefetched
+      multiply
+      after the last chunk: the epilogue
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from docc.codegen.loops import Pointer, address_of
+from docc.sdfg.graph import Graph
+from docc.sdfg.nodes import Field, Shape
+from docc.sdfg.reindex import recombined
+from docc.sdfg.scalar import Expr, const, equal, fresh_axes, op, reduce, select, widen
+from docc.sdfg.strides import unflatten
+from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, larger, round_up, smaller, volume
+from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
+from docc_target_openmp.threading.partition import balanced_block, strips
+from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
+
+_DEEPEST_CHUNK = 256
+"""Adding a chunk's sums to the earlier ones then costs 1% of computing them."""
+_TALLEST_BLOCK = 256
+"""In rows. Weights that come from memory are then used long enough to hide their fetching."""
+
+
+@dataclass(frozen=True)
+class TiledMatmul(CpuOperation):
+    """a [*batch, *rows, *depth] @ b [*batch, panel, *depth, lane] = [*batch, *rows, columns].
+
+    `a` is plain memory, contiguous along its last axis, and `b` is as `packed_panels` lays it out.
+    """
+
+    batch_rank: int
+    row_rank: int
+    columns: Size
+    tile: Tile
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        a, b = operands
+        leading, width = self.batch_rank + self.row_rank, self.tile.width
+
+        def element(*at: Size) -> Expr:
+            depth = fresh_axes(a.shape[leading:])
+            weight = b.at(*at[: self.batch_rank], at[-1] // width, *depth, at[-1] % width)
+            return reduce("add", depth, widen(a.at(*at[:-1], *depth)) * widen(weight))
+
+        return Field.of((*a.shape[:leading], self.columns), element)
+
+    def write(self, writer: Writer, operands: Sequence[Field], store: StoreCallback) -> None:
+        (a, b), body, tile = operands, writer.body, self.tile
+        leading = self.batch_rank + self.row_rank
+        batch_shape, row_shape = a.shape[: self.batch_rank], a.shape[self.batch_rank : leading]
+        strides = [coefficient(address_of(a.value).offset, axis) for axis in a.axes[leading:]]
+        depth = _Depth.of(a.shape[leading:], strides)
+        rows, panels = Rows(volume(row_shape), tile.rows), b.shape[self.batch_rank]
+        block = balanced_block(rows.tiles, self._block_rows(writer, a, depth.total) // tile.rows)
+        is_chunked = depth.chunks != 1
+        sums = writer.scratch(
+            a.dtype.arithmetic, (block if is_chunked else 1) * tile.rows * tile.width, "sums"
+        )
+        cycles = volume(a.shape) * panels * tile.vectors
+
+        with strips(writer, volume(batch_shape), rows.tiles, block, panels, cycles) as strip:
+            batch = writer.indices(strip.batch, batch_shape)
+            weights = address_of(b.at(*batch, strip.panel, *[0] * (len(a.shape) - leading + 1)))
+            count = body.size(strip.last - strip.first - 1, block, "extra") + 1
+            # Each tile prefetches its part of the next chunk, at most a cache line per step.
+            line = tile.width * tile.dtype.bytes
+            pace = body.size(smaller(ceil_div(line, count), 64), 65, "pace")
+
+            with body.loop(depth.chunks, "rolled", "chunk") as chunk:
+                start, length = depth.bounds(writer, chunk, tile.step)
+                taken = length * depth.segments
+                corner = unflatten(start, a.shape[leading:])
+                with body.loop(
+                    rows.tiles, "rolled", "tile", start=strip.first, stop=strip.last
+                ) as t:
+                    first, height = rows.bounds(body, t)
+                    c = sums.moved((t - strip.base) * tile.rows * tile.width if is_chunked else 0)
+
+                    def place(row: Size) -> tuple[Size, ...]:
+                        return unflatten(body.size(first + row, rows.total, "row"), row_shape)
+
+                    fetched = (t - strip.first) * taken * pace // tile.dtype.bytes
+                    product = Product(
+                        a=Pointer(address_of(a.value).buffer, 0, a.dtype),
+                        offset=lambda row: (
+                            address_of(recombined(a.at(*batch, *place(row), *corner))).offset
+                        ),
+                        b=weights.moved(start * tile.width),
+                        c=c,
+                        c_stride=tile.width,
+                        depth=length,
+                        segments=depth.segments,
+                        gap=depth.gap,
+                        accumulate=op("lt", 0, chunk),
+                        ahead=weights.moved((start + taken) * tile.width + fetched),
+                        pace=pace,
+                    )
+                    multiply(body, tile, rows, height, product)
+                    with (
+                        body.when(equal(chunk, depth.chunks - 1)),
+                        body.loop(tile.rows, "rolled", "r", stop=height) as r,
+                    ):
+                        at, row = (*batch, *place(r)), c.moved(r * tile.width)
+                        self._mend(writer, operands, at, row)
+                        store_line(writer, store, at, self.columns, strip.panel, tile.width, row)
+
+    def _mend(
+        self, writer: Writer, operands: Sequence[Field], at: Sequence[Size], row: Pointer
+    ) -> None:
+        """A subclass may correct a finished row of sums here, before the epilogue."""
+
+    def _block_rows(self, writer: Writer, a: Field, depth: Size) -> int:
+        """With small weights, a block of `a` is the thing to keep in cache across the panels."""
+        budget, row = writer.cpu.cache_bytes // 4, hint(depth) * a.dtype.bytes
+        if row * hint(self.columns) > 2 * budget:
+            return _TALLEST_BLOCK
+        return max(min(budget // row, _TALLEST_BLOCK), 4 * self.tile.rows)
+
+
+@dataclass(frozen=True)
+class JoinedGroups(TiledMatmul):
+    """Several groups of a convolution in one panel. The last axis of the depth is their channels.
+
+    `b` is zero where a channel meets a column of another group. That hides every value but a NaN
+    or an infinity, so a row which has met one is summed again without those terms.
+    """
+
+    groups: int
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        a, leading = operands[0], self.batch_rank + self.row_rank
+
+        def element(*at: Size) -> Expr:
+            depth = fresh_axes(a.shape[leading:])
+            return reduce("add", depth, self._term(operands, at[:-1], depth, at[-1]))
+
+        return Field.of((*a.shape[:leading], self.columns), element)
+
+    def _term(
+        self, operands: Sequence[Field], at: Sequence[Size], depth: Sequence[Size], column: Size
+    ) -> Expr:
+        a, b = operands
+        product = widen(a.at(*at, *depth)) * widen(b.at(*at[: self.batch_rank], 0, *depth, column))
+        channels, columns = a.shape[-1] // self.groups, self.columns // self.groups
+        return select(equal(depth[-1] // channels, column // columns), product, 0)
+
+    def _mend(
+        self, writer: Writer, operands: Sequence[Field], at: Sequence[Size], row: Pointer
+    ) -> None:
+        # Whichever group has such a value, the first or the last column belongs to another.
+        body, ends = writer.body, row.at(0) + row.at(self.columns - 1)
+        with body.when(op("ne", ends, ends)), body.loop(self.columns, "rolled", "column") as column:
+            *window, channels = operands[0].shape[len(at) :]
+            own, total = channels // self.groups, body.variable(const(0, row.dtype), "total")
+            first = column // (self.columns // self.groups) * own
+            with body.loops(window) as tap, body.loop(own, "rolled", "c") as c:
+                body.assign(total, total + self._term(operands, at, (*tap, first + c), column))
+            body.store(row.at(column), total)
+
+
+def store_line(
+    writer: Writer,
+    store: StoreCallback,
+    at: Sequence[Size],
+    columns: Size,
+    panel: Size,
+    width: int,
+    line: Pointer,
+) -> None:
+    """Hand on one row of a panel, up to the last of the result's columns."""
+    valid = width if columns % width == 0 else smaller(width, columns - panel * width)
+    with writer.body.loop(width, "simd", "lane", stop=valid) as lane:
+        store((*at, panel * width + lane), line.at(lane))
+
+
+@dataclass(frozen=True)
+class _Depth:
+    """The depth as `runs` contiguous stretches of `run` elements each.
+
+    A chunk is a piece of a long run, or `segments` short runs that lie `gap` apart.
+    """
+
+    runs: Size
+    run: Size
+    segments: Size
+    gap: Size
+
+    @staticmethod
+    def of(shape: Shape, strides: Sequence[Size | None]) -> _Depth:
+        axes = [(n, step) for n, step in zip(shape, strides, strict=True) if n != 1]
+        run: Size = 1
+        while axes and axes[-1][1] == run:
+            run = run * axes.pop()[0]
+        runs = volume(extent for extent, _ in axes)
+        if axes and isinstance(run, int) and run < _DEEPEST_CHUNK // 2:
+            segments, gap = axes[-1]
+            if gap is not None:
+                return _Depth(runs, run, segments, gap)
+        return _Depth(runs, run, 1, 0)
+
+    @property
+    def total(self) -> Size:
+        return self.runs * self.run
+
+    @property
+    def pieces(self) -> Size:
+        # A run of no elements still needs one call, which writes the zeros.
+        return larger(ceil_div(self.run, _DEEPEST_CHUNK), 1)
+
+    @property
+    def chunks(self) -> Size:
+        return self.runs // self.segments * self.pieces
+
+    def bounds(self, writer: Writer, chunk: Size, step: int) -> tuple[Size, Size]:
+        """Where in the depth a chunk starts, and the length of each of its segments."""
+        group, piece = writer.indices(chunk, [self.runs // self.segments, self.pieces])
+        longest = round_up(ceil_div(self.run, self.pieces), step)
+        length = (
+            longest
+            if self.run == longest * self.pieces
+            else smaller(longest, self.run - piece * longest)
+        )
+        start = group * self.segments * self.run + piece * longest
+        return writer.body.size(start, self.total + 1, "depth"), length

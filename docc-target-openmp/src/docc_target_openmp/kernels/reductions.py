@@ -1,0 +1,113 @@
+"""Three ways to vectorise a reduction.
+
+unrolled    a small window is written out, and the map's inner axis is vectorised
+along       the reduced axis is contiguous: each lane keeps a partial result
+across      it is not: each lane reduces for its own element of the map
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from docc.codegen.body import Body
+from docc.codegen.loops import Pointer
+from docc.schedule.reductions import accumulated, accumulator_type, has_contiguous_axis, loop_nest
+from docc.sdfg.dtypes import float32
+from docc.sdfg.scalar import Expr, Memlet, Op, Reduce, cast, const, op, stages
+from docc.sdfg.symbolic import Axis, Size, hint, span, volume
+from docc.sdfg.terms import Term, Visit, replace_terms, rewrite, substitute, walk
+from docc_target_openmp.isa.cpu import Cpu
+
+_LARGEST_WINDOW = 27
+_LONGEST_FLOAT32_SUM = 512
+"""Terms per lane."""
+
+
+def is_contiguous(stage: Reduce) -> bool:
+    """Whether some axis of the stage is long enough for a vector, and steps through memory."""
+    return has_contiguous_axis(stage, 16)
+
+
+def unroll_windows(value: Expr, inner: Axis) -> Expr:
+    def rule(term: Term, visit: Visit) -> Expr | None:
+        if not isinstance(term, Reduce) or inner not in term.free or is_contiguous(term):
+            return None
+        extents = [axis.extent for axis in term.axes]
+        body = visit(term.body)
+        size = volume(extents) * sum(isinstance(part, Op | Memlet) for part in walk(body))
+        if span(volume(extents))[1] > _LARGEST_WINDOW or not isinstance(size, int) or size > 600:
+            return None
+        places = itertools.product(*(range(hint(extent)) for extent in extents))
+        first, *others = (substitute(body, dict(zip(term.axes, at, strict=True))) for at in places)
+        # A sum starts from +0.0, which a first term of -0.0 does not change.
+        total: Expr = accumulated(term.name, term.identity, first) if term.name == "add" else first
+        for other in others:
+            total = accumulated(term.name, total, other)
+        return total
+
+    return rewrite(value, rule)
+
+
+def reduce_along(cpu: Cpu, body: Body, stage: Reduce) -> Expr:
+    nest = loop_nest(stage)
+    *outer, inner = nest.axes
+    lanes = cpu.lanes(stage.dtype if stage.dtype.bytes >= 4 else float32)
+    # Two vectors of partial results hide the latency of an addition.
+    lanes = (
+        1 if hint(inner.extent) < lanes else lanes if hint(inner.extent) < 4 * lanes else 2 * lanes
+    )
+    dtype = accumulator_type(stage, _LONGEST_FLOAT32_SUM * lanes)
+    partial = body.array(dtype, lanes, "partial")
+    with body.loop(lanes, "simd", "lane") as lane:
+        body.store(partial.at(lane), const(stage.identity.value, dtype))
+
+    def accumulate(at: Sequence[Size], start: Size, count: Size) -> None:
+        nested = any(inner in part.free for part in stages(nest.value))
+        with body.loop(lanes, "serial" if nested else "simd", "lane", stop=count) as lane:
+            term = cast(nest.over((), [*at, start + lane]).value, dtype)
+            body.store(partial.at(lane), accumulated(stage.name, partial.at(lane), term))
+
+    with body.loops(axis.extent for axis in outer) as at:
+        if (blocks := inner.extent // lanes) != 0:
+            with body.loop(blocks, "rolled", "block") as block:
+                accumulate(at, block * lanes, lanes)
+        if (left := inner.extent % lanes) != 0:
+            accumulate(at, blocks * lanes, left)
+    return cast(fold_lanes(body, stage.name, partial, lanes), stage.dtype)
+
+
+def fold_lanes(body: Body, name: str, partial: Pointer, lanes: int) -> Expr:
+    """Combine partial results, one half with the other until one is left."""
+    while (lanes := lanes // 2) > 0:
+        with body.loop(lanes, "simd", "lane") as lane:
+            body.store(partial.at(lane), op(name, partial.at(lane), partial.at(lanes + lane)))
+    return partial.at(0)
+
+
+def reduce_across(body: Body, value: Expr, lane: Axis, count: Size, later: set[Axis]) -> Expr:
+    """Compute into arrays the stages that differ by lane, but not by a `later` axis.
+
+    Gives `value` with those stages read from the arrays.
+    """
+    while True:
+        bound = later.union(*(stage.axes for stage in stages(value)))
+        ready = [
+            s for s in stages(value) if lane in s.free and s.free.isdisjoint(bound - set(s.axes))
+        ]
+        if not ready:
+            return value
+        value = replace_terms(value, {ready[0]: _across(body, ready[0], lane, count)})
+
+
+def _across(body: Body, stage: Reduce, lane: Axis, count: Size) -> Expr:
+    dtype, nest = accumulator_type(stage, _LONGEST_FLOAT32_SUM), loop_nest(stage)
+    totals = body.array(dtype, hint(lane.extent), "totals")
+    with body.loop(lane.extent, "simd", "lane") as position:
+        body.store(totals.at(position), const(stage.identity.value, dtype))
+    with body.loops(nest.shape) as at:
+        term = reduce_across(body, nest.over((), at).value, lane, count, set())
+        with body.loop(lane.extent, "simd", "lane", stop=count) as position:
+            term = cast(substitute(term, {lane: position}), dtype)
+            body.store(totals.at(position), accumulated(stage.name, totals.at(position), term))
+    return cast(totals.at(lane), stage.dtype)

@@ -1,0 +1,239 @@
+"""3 x 3 convolution by Winograd's minimal filtering, F(2 x 2) and F(4 x 4).
+
+A patch of (m + 2)^2 pixels and the weights are each transformed to as many points. At each point
+the convolution is a matrix product over the channels, and a last transform gives m^2 pixels. That
+takes 2.25 or 4 times fewer multiplications, and 1.8 or 4 times larger weights.
+
+    for each strip of patches that this thread has:
+      transform the patches, unless the previous strip had them too
+      for each point, for each tile of patches: multiply
+      transform each patch's products to pixels, and apply the epilogue
+
+A patch that holds an outlier, such as a NaN, gets its pixels from a direct convolution instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from docc.codegen.body import Body
+from docc.codegen.loops import Function, Pointer, address_of
+from docc.sdfg.dtypes import boolean, float32, int64
+from docc.sdfg.graph import Graph
+from docc.sdfg.nodes import Field
+from docc.sdfg.scalar import Expr, all_of, fresh_axes, guarded, index, op, reduce, within
+from docc.sdfg.symbolic import Size, ceil_div, hint, smaller, symbol, volume
+from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
+from docc_target_openmp.kernels.gemm import store_line
+from docc_target_openmp.kernels.winograd import outliers
+from docc_target_openmp.kernels.winograd.transforms import (
+    FORMS,
+    in_both_directions,
+    input_routine,
+    output_routine,
+    pick,
+)
+from docc_target_openmp.threading.partition import balanced_block, strips
+from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
+
+
+@dataclass(frozen=True)
+class Winograd(CpuOperation):
+    """Gives [n, h', w', columns], from these operands:
+
+    - the image [n, h, w, c]: plain float32 memory, in whole vectors of contiguous channels;
+    - the `transformed_weights` and the `channel_gains`, both dense;
+    - the taps [panel, 3, 3, c, lane]. Only outliers need them, so they may be any formula.
+    """
+
+    m: int
+    padding: tuple[int, ...]
+    columns: Size
+    tile: Tile
+
+    @property
+    def points(self) -> int:
+        return (self.m + 2) ** 2
+
+    def pixels(self, image: Field) -> list[Size]:
+        return [
+            size + 2 * pad - 2 for size, pad in zip(image.shape[1:3], self.padding, strict=True)
+        ]
+
+    def patches(self, image: Field) -> list[Size]:
+        return [image.shape[0], *(ceil_div(size, self.m) for size in self.pixels(image))]
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        (image, weights, *_), m, width = operands, self.m, self.tile.width
+        span, form = range(m + 2), FORMS[m]
+
+        def pixel(n: Size, y: Size, x: Size, c: Size) -> Expr:
+            y, x = y - self.padding[0], x - self.padding[1]
+            return guarded(image.at(n, y, x, c), all_of(map(within, (y, x), image.shape[1:3])))
+
+        def element(n: Size, y: Size, x: Size, o: Size) -> Expr:
+            (c,) = fresh_axes(image.shape[-1:])
+            patch = [[pixel(n, y // m * m + i, x // m * m + j, c) for j in span] for i in span]
+            products = [
+                [v * weights.at(o // width, i, j, c, o % width) for j, v in enumerate(row)]
+                for i, row in enumerate(in_both_directions(form.input, patch))
+            ]
+            pixels = in_both_directions(form.output, products)
+            return reduce("add", [c], pick([pick(row, x % m) for row in pixels], y % m))
+
+        return Field.of((image.shape[0], *self.pixels(image), self.columns), element)
+
+    def write(self, writer: Writer, operands: Sequence[Field], store: StoreCallback) -> None:
+        (image, weights, gains, taps), body, tile = operands, writer.body, self.tile
+        channels, panels = hint(image.shape[-1]), weights.shape[0]
+        rows = Rows(volume(self.patches(image)), tile.rows)
+        block = balanced_block(rows.tiles, self._block_tiles(writer, channels))
+        # One vector of padding keeps the points of a patch out of one another's cache sets.
+        plane, line = channels + tile.lanes, tile.width
+        in_stride, out_stride = self.points * plane, self.points * line + tile.lanes
+        inputs = writer.scratch(float32, block * tile.rows * in_stride, "inputs")
+        products = writer.scratch(float32, block * tile.rows * out_stride, "products")
+        addresses = writer.scratch(int64, block * tile.rows * self.points, "addresses")
+        has_outlier = writer.scratch(boolean, block * tile.rows, "has_outlier")
+        zeros, direct = writer.zeros(float32, channels), _Direct(writer, self.m, tile, taps)
+        held_from, held_to = (body.variable(index(0), name) for name in ("held_from", "held_to"))
+        cycles = rows.total * self.points * channels * panels * tile.vectors
+
+        with strips(writer, 1, rows.tiles, block, panels, cycles) as strip:
+            base, first, last = (rows.start(body, t) for t in (strip.base, strip.first, strip.last))
+            with body.when((index(first) < held_from) | (index(last) > held_to)):
+                with body.loop(rows.total, "rolled", "patch", start=first, stop=last) as patch:
+                    (n, *corner), extents = self._outputs(writer, image, patch)
+                    listed = addresses.moved((patch - base) * self.points)
+                    self._list_pixels(writer, image, n, corner, zeros, listed)
+                    target = inputs.moved((patch - base) * in_stride)
+                    energies = body.array(float32, outliers.parts(self.m), "energies")
+                    measuring = address_of(gains.at(0)), energies
+                    routine = input_routine(self.m, tile.lanes)
+                    body.call(routine, listed, channels, target, plane, *measuring)
+                    found = outliers.has_outlier(self.m, energies, *extents)
+                    body.store(has_outlier.at(patch - base), found)
+                body.assign(held_from, index(first))
+                body.assign(held_to, index(last))
+
+            count = body.size(strip.last - strip.first - 1, block, "extra") + 1
+            pace = body.size(smaller(ceil_div(line * 4, count), 64), 65, "pace")
+            panel = address_of(weights.at(strip.panel, 0, 0, 0, 0))
+            with (
+                body.loop(self.points, "rolled", "point") as point,
+                body.loop(rows.tiles, "rolled", "tile", start=strip.first, stop=strip.last) as t,
+            ):
+                start, height = rows.bounds(body, t)
+                fetched = (t - strip.first) * channels * pace // 4
+                product = Product(
+                    a=inputs.moved((start - base) * in_stride + point * plane),
+                    offset=lambda row: row * in_stride,
+                    b=panel.moved(point * channels * line),
+                    c=products.moved((start - base) * out_stride + point * line),
+                    c_stride=out_stride,
+                    depth=channels,
+                    ahead=panel.moved((point + 1) * channels * line + fetched),
+                    pace=pace,
+                )
+                multiply(body, tile, rows, height, product)
+
+            with body.loop(rows.total, "rolled", "patch", start=first, stop=last) as patch:
+                pixels = body.array(float32, self.m**2 * line, "pixels")
+                with body.when(has_outlier.at(patch - base)):
+                    listed = addresses.moved((patch - base) * self.points)
+                    direct.convolve(listed, strip.panel, pixels)
+                with body.otherwise():
+                    source = products.moved((patch - base) * out_stride)
+                    body.call(output_routine(self.m, tile.lanes, line), source, pixels)
+                self._store_patch(writer, image, patch, pixels, strip.panel, store)
+
+    def _block_tiles(self, writer: Writer, channels: int) -> int:
+        patch_bytes = self.points * (channels + self.tile.width) * 4
+        return max(writer.cpu.cache_bytes // 3 // (patch_bytes * self.tile.rows), 4)
+
+    def _outputs(self, writer: Writer, image: Field, patch: Size) -> tuple[list[Size], list[Size]]:
+        """Where a patch's outputs start, and how many rows and columns of them the result has."""
+        m, (n, *place) = self.m, writer.indices(patch, self.patches(image))
+        sides = zip(self.pixels(image), place, strict=True)
+        extents = [m if size % m == 0 else smaller(m, size - at * m) for size, at in sides]
+        return [n, *(at * m for at in place)], extents
+
+    def _list_pixels(
+        self,
+        writer: Writer,
+        image: Field,
+        n: Size,
+        corner: Sequence[Size],
+        zeros: Pointer,
+        addresses: Pointer,
+    ) -> None:
+        body, side = writer.body, self.m + 2
+        with body.loop(side, "rolled") as i, body.loop(side, "unrolled") as j:
+            y, x = corner[0] + i - self.padding[0], corner[1] + j - self.padding[1]
+            writer.list_address(addresses.at(i * side + j), image, (n, y, x, 0), zeros)
+
+    def _store_patch(
+        self,
+        writer: Writer,
+        image: Field,
+        patch: Size,
+        pixels: Pointer,
+        panel: Size,
+        store: StoreCallback,
+    ) -> None:
+        body, m, width = writer.body, self.m, self.tile.width
+        (n, top, left), (tall, wide) = self._outputs(writer, image, patch)
+        with body.loop(m, "rolled", stop=tall) as i, body.loop(m, "rolled", stop=wide) as j:
+            at, line = (n, top + i, left + j), pixels.moved((i * m + j) * width)
+            store_line(writer, store, at, self.columns, panel, width, line)
+
+
+class _Direct:
+    """Convolves single patches. It packs a panel's taps on demand, so no model holds them twice."""
+
+    def __init__(self, writer: Writer, m: int, tile: Tile, taps: Field) -> None:
+        self._body, self._routine, self._taps = writer.body, _direct_routine(m, tile), taps
+        self._packed = writer.scratch(float32, volume(taps.shape[1:]), "taps")
+        self._patch = writer.scratch(float32, (m + 2) ** 2 * taps.shape[3], "patch")
+        self._panel = writer.body.variable(index(-1), "packed_panel")
+
+    def convolve(self, addresses: Pointer, panel: Size, pixels: Pointer) -> None:
+        body, (*_, channels, width) = self._body, self._taps.shape
+        with body.when(op("ne", self._panel, index(panel))):
+            with (
+                body.loop(width, "rolled", "lane") as lane,
+                body.loop(channels, "rolled", "c") as c,
+                body.loop(9, "rolled", "tap") as tap,
+            ):
+                place = self._packed.at((tap * channels + c) * width + lane)
+                body.store(place, self._taps.at(panel, tap // 3, tap % 3, c, lane))
+            body.assign(self._panel, index(panel))
+        body.call(self._routine, addresses, channels, self._packed, self._patch, pixels)
+
+
+@cache
+def _direct_routine(m: int, tile: Tile) -> Function:
+    addresses, channels, side = Pointer("addresses", 0, int64), symbol("channels"), m + 2
+    taps, patch, pixels = (Pointer(name, 0, float32) for name in ("taps", "patch", "pixels"))
+    body, rows = Body(), Rows(m * m, 4)
+    with body.loop(side * side, "rolled", "pixel") as pixel:
+        source = body.pointer(addresses.at(pixel), float32, "source")
+        with body.loop(channels, "rolled", "c", step=tile.lanes) as c:
+            body.store(patch.at(pixel * channels + c, tile.lanes), source.at(c, tile.lanes))
+    with body.loop(rows.tiles, "rolled", "tile") as t:
+        first, height = rows.bounds(body, t)
+        product = Product(
+            a=patch,
+            offset=lambda row: ((first + row) // m * side + row % m) * channels,
+            b=taps,
+            c=pixels.moved(first * tile.width),
+            c_stride=tile.width,
+            depth=3 * channels,
+            segments=3,
+            gap=side * channels,
+        )
+        multiply(body, tile, rows, height, product)
+    parameters = addresses, channels, taps, patch, pixels
+    return body.function(f"winograd_{m}_direct_{tile.width}", parameters, "routine")

@@ -1,0 +1,90 @@
+"""Finds the patches that Winograd's method must leave to a direct convolution.
+
+The method mixes all pixels of a patch, and relies on those outside an output's window to cancel.
+They do so only up to rounding. A NaN or an infinity never cancels, and a value such as -9999 among
+ordinary ones leaves an error that is large beside the outputs which do not read it.
+
+So the patch's energy, the sum of its squares, is compared with that of each window. Measuring
+every window would take too long, but the windows of 2 x 2 outputs have 2 x 2 pixels in common,
+their core. A patch of F(4 x 4) has four cores, and one of F(2 x 2) has one:
+
+    . . . . . .
+    . 0 0 1 1 .
+    . 0 0 1 1 .
+    . 2 2 3 3 .
+    . 2 2 3 3 .
+    . . . . . .
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from functools import reduce as fold
+
+from docc.codegen.body import Body
+from docc.codegen.loops import Pointer
+from docc.sdfg.dtypes import float32
+from docc.sdfg.nodes import Field
+from docc.sdfg.scalar import Expr, all_of, const, fresh_axes, op, reduce
+from docc.sdfg.symbolic import Size
+from docc_target_openmp.kernels.reductions import fold_lanes
+
+_LARGEST_RATIO = 1024
+"""Of a patch's energy to a core's. On even data it is 4 or 9, and errors grow with its root."""
+
+
+def channel_gains(weight: Field) -> Field:
+    """The energy of each input channel's weights, which tells how much its pixels matter."""
+    filters, channels, *window = weight.shape
+
+    def element(c: Size) -> Expr:
+        o, *tap = axes = fresh_axes([filters, *window])
+        return reduce("add", axes, weight.at(o, c, *tap) * weight.at(o, c, *tap))
+
+    return Field.of([channels], element)
+
+
+def parts(m: int) -> int:
+    """A patch consists of its cores, and then the rim around them."""
+    return (m // 2) ** 2 + 1
+
+
+class Energies:
+    """Adds up the energy of each part of a patch, one vector of channels after another."""
+
+    def __init__(self, body: Body, m: int, lanes: int) -> None:
+        self._body, self._m, self._lanes = body, m, lanes
+        zero = const(0, float32.vector(lanes))
+        self._totals = [body.variable(zero, "energy") for _ in range(parts(m))]
+        self._squares: dict[int, Expr] = {}
+
+    def include(self, y: int, x: int, pixel: Expr) -> None:
+        m = self._m
+        part = (y - 1) // 2 * (m // 2) + (x - 1) // 2 if 0 < y <= m and 0 < x <= m else -1
+        earlier = self._squares.get(part)
+        squares = pixel * pixel if earlier is None else op("fma", pixel, pixel, earlier)
+        self._squares[part] = self._body.let(squares, "squares")
+
+    def weigh(self, gains: Expr) -> None:
+        """End a vector of channels, all of whose pixels have been included."""
+        for part, squares in self._squares.items():
+            self._body.assign(self._totals[part], op("fma", squares, gains, self._totals[part]))
+
+    def store(self, target: Pointer) -> None:
+        body, lanes = self._body, self._lanes
+        for part, total in enumerate(self._totals):
+            partial = body.array(float32, lanes, "partial")
+            body.store(partial.at(0, lanes), total)
+            body.store(target.at(part), fold_lanes(body, "add", partial, lanes))
+
+
+def has_outlier(m: int, energies: Pointer, tall: Size, wide: Size) -> Expr:
+    """For a patch of which `tall` x `wide` outputs lie within the result."""
+    least = fold(operator.add, map(energies.at, range(parts(m)))) * (1 / _LARGEST_RATIO)
+    corners = itertools.product(range(0, m, 2), repeat=2)
+    # The difference fails the test for an energy that is NaN or infinite, too.
+    return ~all_of(
+        (energies.at(core) - least >= 0) | op("le", tall, y) | op("le", wide, x)
+        for core, (y, x) in enumerate(corners)
+    )

@@ -1,0 +1,167 @@
+"""The plans for a convolution: direct, with joined groups, depthwise, or by Winograd."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from docc.passes.implement import Plan, Site
+from docc.schedule.convolution import as_product
+from docc.schedule.packing import channels_first, channels_last, pack
+from docc.sdfg.dtypes import float32
+from docc.sdfg.graph import Graph
+from docc.sdfg.nodes import Field, Library, axes_of, positions
+from docc.sdfg.operations import Conv
+from docc.sdfg.scalar import Expr, all_of, equal, guarded, widen, within
+from docc.sdfg.symbolic import Size, ceil_div, hint, span, volume
+from docc_target_openmp.isa.cpu import Cpu
+from docc_target_openmp.isa.microkernel import tiles_for
+from docc_target_openmp.kernels.depthwise import WIDEST_WINDOW, Depthwise
+from docc_target_openmp.kernels.gemm import JoinedGroups, TiledMatmul
+from docc_target_openmp.kernels.winograd.kernel import Winograd
+from docc_target_openmp.kernels.winograd.outliers import channel_gains
+from docc_target_openmp.kernels.winograd.transforms import FORMS, transformed_weights
+from docc_target_openmp.planning.packing import (
+    packed_panels,
+    panels,
+    tile_choices,
+    with_contiguous_rows,
+)
+
+_BYTES_PER_CYCLE = 4
+"""What one core reads from memory while the others do the same."""
+
+
+def convolution_plans(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
+    channels = site.node.operands[1].shape[1]
+    if conv.groups > 1 and channels == 1:
+        yield from _depthwise(site, conv, cpu)
+    elif span(channels)[0] >= 1:
+        yield from _joined_groups(site, conv, cpu)
+        yield from _direct(site, conv, cpu)
+        yield from _winograd(site, conv, cpu)
+
+
+def _direct(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
+    node, weight = site.node, site.node.operands[1]
+    (n, _, *pixels), (filters, channels, *window) = node.shape, weight.shape
+    columns = filters // conv.groups
+    for tile in tile_choices(site, cpu, columns, channels):
+        cycles = tile.cycles(conv.groups * n * volume(pixels), columns, volume(window) * channels)
+        cost = _overlapped(cycles, hint(volume(weight.shape)) * tile.dtype.bytes)
+        operation = TiledMatmul(1, len(window) + 1, columns, tile)
+        yield Plan(f"direct {tile}", cost, partial(_add_product, node, conv, operation))
+
+
+def _add_product(node: Library, conv: Conv, operation: TiledMatmul, graph: Graph) -> None:
+    (image, weight), tile = node.operands, operation.tile
+    # The register tile cannot test for padding, so the image gets a border of zeros.
+    padded = _padded(channels_last(image), conv.padding)
+    source = channels_first(with_contiguous_rows(graph, padded, narrow=tile.paired))
+    unpadded = replace(conv, padding=(0,) * len(conv.padding))
+    product = as_product(replace(node, operands=(source, weight)), unpadded)
+    windows, taps = product.operands
+    packed = packed_panels(graph, taps, tile, len(weight.shape) - 1)
+    graph.add(replace(product, operation=operation, operands=(windows, packed)))
+
+
+def _joined_groups(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
+    """Groups that fill part of a vector are joined, with weights of zero between them."""
+    image, weight = site.node.operands
+    if not site.is_constant(weight):
+        return
+    filters, channels, *window = weight.shape
+    columns = hint(filters) // conv.groups
+    fitting = range(1, cpu.lanes(weight.dtype) // columns + 1)
+    joined = max((count for count in fitting if conv.groups % count == 0), default=1)
+    if joined == 1:
+        return
+
+    def tap(o: Size, c: Size, *at: Size) -> Expr:
+        return guarded(weight.at(o, c % channels, *at), equal(o // columns % joined, c // channels))
+
+    wider = Field.of((filters, channels * joined, *window), tap)
+    node, fewer = replace(site.node, operands=(image, wider)), conv.groups // joined
+    tile = tile_choices(site, cpu, columns * joined, channels * joined)[0]
+    operation = JoinedGroups(1, len(window) + 1, columns * joined, tile, joined)
+    apply = partial(_add_product, node, replace(conv, groups=fewer), operation)
+    yield Plan(f"joined groups {tile}", 0, apply)
+
+
+def _depthwise(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
+    node, (image, weight) = site.node, site.node.operands
+    filters, _, *window = weight.shape
+
+    def tiled(graph: Graph) -> None:
+        taps = Field.of((*window, filters), lambda *at: widen(weight.at(at[-1], 0, *at[:-1])))
+        operands = with_contiguous_rows(graph, channels_last(image)), graph.pack(taps)
+        graph.add(replace(_by_pixel(node), operation=Depthwise(conv), operands=operands))
+
+    def expanded(graph: Graph) -> None:
+        """The reference expansion vectorises well once the channels are innermost in memory."""
+        source = with_contiguous_rows(graph, image, conv.preferred_order(len(node.shape)))
+        taps = pack(graph, weight, [*range(1, len(weight.shape)), 0])
+        graph.expand(replace(node, operands=(source, taps)))
+
+    is_static = all(isinstance(extent, int) for extent in weight.shape)
+    fits = hint(filters) >= cpu.lanes(weight.dtype) and hint(window[-1]) <= WIDEST_WINDOW
+    if is_static and fits and filters == conv.groups:
+        yield Plan("depthwise", 0, tiled)
+    else:
+        yield Plan("channels last", 0, expanded)
+
+
+def _by_pixel(node: Library) -> Library:
+    """The node over [n, *pixels, channel]."""
+    axes = axes_of((node.shape[0], *node.shape[2:], node.shape[1]))
+    n, *place, o = positions(axes)
+    return node.over(axes, (n, o, *place))
+
+
+def _winograd(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
+    node, (image, weight) = site.node, site.node.operands
+    filters, channels, *window = weight.shape
+    is_plain = window == [3, 3] and {*conv.stride, *conv.dilation, conv.groups} == {1}
+    if not (site.fast_math and is_plain and weight.dtype is float32 and site.is_constant(weight)):
+        return
+    if channels % cpu.lanes(float32) != 0:
+        return
+    tile = tiles_for(cpu, float32, filters)[0]
+
+    def plan(operation: Winograd) -> Plan:
+        def apply(graph: Graph) -> None:
+            matrix = Field.of((3, 3, channels, filters), lambda y, x, c, o: weight.at(o, c, y, x))
+            taps = packed_panels(graph, matrix, tile, 3)
+            packed = graph.pack(transformed_weights(taps, operation.m))
+            source = with_contiguous_rows(graph, channels_last(image))
+            gains = graph.pack(channel_gains(weight))
+            operands = source, packed, gains, panels(matrix, tile.width, 3)
+            graph.add(replace(_by_pixel(node), operation=operation, operands=operands))
+
+        points = volume(operation.patches(channels_last(image))) * operation.points
+        # Each vector of each point is loaded, combined about four times, and stored.
+        transforms = 8 * hint(points * ceil_div(channels + filters, tile.lanes))
+        traffic = hint(operation.points * channels * filters) * float32.bytes
+        cost = _overlapped(tile.cycles(points, filters, channels), traffic) + transforms
+        return Plan(f"winograd {operation.m}", cost, apply, points * channels * filters)
+
+    for m in FORMS:
+        yield plan(Winograd(m, conv.padding, filters, tile))
+
+
+def _overlapped(cycles: float, weight_bytes: int) -> float:
+    """Prefetching hides most of the shorter of arithmetic and the fetching of weights."""
+    shorter, longer = sorted([cycles, weight_bytes / _BYTES_PER_CYCLE])
+    return longer + shorter / 4
+
+
+def _padded(image: Field, padding: Sequence[int]) -> Field:
+    n, *pixels, channels = image.shape
+
+    def element(n: Size, *at: Size) -> Expr:
+        pixel = [i - pad for i, pad in zip(at, padding, strict=False)]
+        return guarded(image.at(n, *pixel, at[-1]), all_of(map(within, pixel, pixels)))
+
+    extents = (size + 2 * pad for size, pad in zip(pixels, padding, strict=True))
+    return Field.of((n, *extents, channels), element)

@@ -1,0 +1,68 @@
+"""Copies operands into the order in which kernels read them. For weights, `prepare` does it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from docc.passes.implement import Site
+from docc.schedule.packing import pack, plain_offset
+from docc.sdfg.dtypes import DType, bfloat16
+from docc.sdfg.graph import Graph
+from docc.sdfg.nodes import Field
+from docc.sdfg.scalar import Expr, guarded, op, widen
+from docc.sdfg.symbolic import Size, ceil_div, coefficient
+from docc_target_openmp.isa.cpu import Cpu
+from docc_target_openmp.isa.microkernel import Tile, tiles_for
+
+
+def weight_type(dtype: DType) -> DType:
+    """bfloat16 widens with a shift, so it stays narrow in memory, and halves the traffic."""
+    return dtype if dtype is bfloat16 else dtype.arithmetic
+
+
+def tile_choices(site: Site, cpu: Cpu, columns: Size, run: Size) -> list[Tile]:
+    """For a product whose depth is contiguous in stretches of `run`."""
+    dtype = site.node.operands[1].dtype
+    # The instruction for pairs takes subnormal numbers for zero.
+    paired = dtype is bfloat16 and cpu.multiplies_pairs and site.fast_math and run % 2 == 0
+    return tiles_for(cpu, weight_type(dtype), columns, paired)
+
+
+def packed_panels(graph: Graph, matrix: Field, tile: Tile, depth_rank: int = 1) -> Field:
+    """A dense copy of the `panels`. For a paired tile, two steps of the depth share each lane."""
+    whole = panels(matrix, tile.width, depth_rank)
+    if not tile.paired:
+        return pack(graph, whole, kept=depth_rank + 2)
+    *leading, depth, width = whole.shape
+    pairs = Field.of(
+        (*leading, depth // 2, width, 2),
+        lambda *at: whole.at(*at[:-3], at[-3] * 2 + at[-1], at[-2]),
+    )
+    copy = pack(graph, pairs, kept=depth_rank + 3)
+    return Field.of(whole.shape, lambda *at: copy.at(*at[:-2], at[-2] // 2, at[-1], at[-2] % 2))
+
+
+def panels(matrix: Field, width: int, depth_rank: int) -> Field:
+    """[*batch, *depth, n] as [*batch, panel, *depth, lane], with zeros past the last column."""
+    split, columns = len(matrix.shape) - 1 - depth_rank, matrix.shape[-1]
+
+    def element(*at: Size) -> Expr:
+        column = at[split] * width + at[-1]
+        value = matrix.at(*at[:split], *at[split + 1 : -1], column)
+        value = value if value.dtype is weight_type(value.dtype) else widen(value)
+        return value if columns % width == 0 else guarded(value, op("lt", column, columns))
+
+    batch, depth = matrix.shape[:split], matrix.shape[split:-1]
+    return Field.of((*batch, ceil_div(columns, width), *depth, width), element)
+
+
+def with_contiguous_rows(
+    graph: Graph, field: Field, order: Sequence[int] | None = None, narrow: bool = False
+) -> Field:
+    """The field as plain memory, contiguous along `order[-1]`, and widened unless `narrow`."""
+    inner = field.axes[-1 if order is None else order[-1]]
+    offset, fits = plain_offset(graph, field), narrow or not field.dtype.is_half
+    if offset is not None and fits and (inner.extent == 1 or coefficient(offset, inner) == 1):
+        return field
+    wide = field if narrow else Field(field.axes, widen(field.value))
+    return pack(graph, wide, order, kept=1 if order is None else len(field.axes))

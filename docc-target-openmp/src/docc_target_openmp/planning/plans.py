@@ -1,0 +1,78 @@
+"""The ways in which a CPU can compute each library node, with what each should cost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from docc.passes.implement import Plan, Site
+from docc.schedule.packing import transposed
+from docc.sdfg.graph import Graph
+from docc.sdfg.operations import Argsort, Attention, Conv, Matmul, Scan
+from docc.sdfg.symbolic import span, volume
+from docc_target_openmp.isa.cpu import Cpu
+from docc_target_openmp.isa.microkernel import Tile, tiles_for
+from docc_target_openmp.kernels.attention import DecodeAttention, TiledAttention
+from docc_target_openmp.kernels.gemm import TiledMatmul
+from docc_target_openmp.kernels.ordered import MergeSort, RunningScan
+from docc_target_openmp.planning.convolutions import convolution_plans
+from docc_target_openmp.planning.packing import (
+    packed_panels,
+    tile_choices,
+    weight_type,
+    with_contiguous_rows,
+)
+
+
+def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
+    node = site.node
+    if any(0 in operand.shape for operand in node.operands):
+        return
+    is_float = node.operands[0].dtype.is_float
+    match node.operation:
+        case Matmul() if is_float:
+            yield from _matmul(site, cpu)
+        case Conv() as conv if is_float:
+            yield from convolution_plans(site, conv, cpu)
+        case Attention() as attention:
+            yield from _attention(site, attention, cpu)
+        case Scan(name):
+            yield Plan("running", 0, lambda g: g.add(replace(node, operation=RunningScan(name))))
+        case Argsort(descending):
+            yield Plan("merge", 0, lambda g: g.add(replace(node, operation=MergeSort(descending))))
+
+
+def _matmul(site: Site, cpu: Cpu) -> Iterator[Plan]:
+    node, (a, b) = site.node, site.node.operands
+    rows, columns = a.shape[-2], b.shape[-1]
+    # Copying b costs more than a few rows gain from it, and a single column fills one lane.
+    if columns == 1 or (span(rows)[1] <= 2 and not site.is_constant(b)):
+        return
+
+    def apply(tile: Tile, graph: Graph) -> None:
+        operands = with_contiguous_rows(graph, a, narrow=tile.paired), packed_panels(graph, b, tile)
+        operation = TiledMatmul(len(a.shape) - 2, 1, columns, tile)
+        graph.add(replace(node, operation=operation, operands=operands))
+
+    for tile in tile_choices(site, cpu, columns, a.shape[-1]):
+        cycles = tile.cycles(volume(a.shape[:-1]), columns, a.shape[-1])
+        yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
+
+
+def _attention(site: Site, attention: Attention, cpu: Cpu) -> Iterator[Plan]:
+    node, (q, k, v, *biases) = site.node, site.node.operands
+    keys, features = v.shape[-2:]
+
+    def decode(graph: Graph) -> None:
+        graph.add(replace(node, operation=DecodeAttention(attention, keys, features)))
+
+    def tiled(graph: Graph) -> None:
+        tiles = [tiles_for(cpu, weight_type(k.dtype), columns)[0] for columns in (keys, features)]
+        matrices = transposed(k), v
+        packed = (packed_panels(graph, x, t) for x, t in zip(matrices, tiles, strict=True))
+        operands = (with_contiguous_rows(graph, q), *packed, *biases)
+        operation = TiledAttention(attention, keys, features, *tiles)
+        graph.add(replace(node, operation=operation, operands=operands))
+
+    yield Plan("decode", 0, decode) if span(q.shape[-2])[1] <= 3 else Plan("tiled", 0, tiled)
