@@ -1,0 +1,1 @@
+"""Plays random sequences of events on compiled and exported models, and on eager twins."""
