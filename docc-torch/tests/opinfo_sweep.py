@@ -166,6 +166,23 @@ def _with_docc(settings, fallbacks):
     return _compiled("docc", settings.dynamic, options=options)
 
 
+class _Imported(BaseException):
+    """Ends a compilation early. Dynamo would wrap an `Exception`."""
+
+
+def fallbacks_of(cases):
+    """The operators that docc would leave to PyTorch, each with the reason. This compiles no C."""
+
+    def stop(imported, _):
+        raise _Imported(imported.fallbacks)
+
+    try:
+        _run(_compiled(lambda *graph: trace(*graph, stop), dynamic=False), cases)
+    except _Imported as imported:
+        return imported.args[0]
+    return {}  # Dynamo has found nothing to compute.
+
+
 def difference(got, want, exact=None):
     """What is wrong with one result, or None.
 
@@ -225,13 +242,13 @@ def _difference_at_extremes(function, cases, seed):
             case.tensors = tensors
 
 
-def _check_batch(cases, settings, outcome):
+def check_batch(cases, settings, outcome, extremes=True):
     name, fallbacks = cases[0].info.full_name, set()
     try:
         function = _with_docc(settings, fallbacks)
         status, problem = WRONG, _first_difference(function, cases)
         # Operators that run in PyTorch are spared: LAPACK may never return from a NaN.
-        skip = problem or fallbacks or re.fullmatch("|".join(NO_EXTREMES), name)
+        skip = not extremes or problem or fallbacks or re.fullmatch("|".join(NO_EXTREMES), name)
         if not skip and (problem := _difference_at_extremes(function, cases, settings.seed)):
             return outcome.worsen(WRONG, problem)
     except Exception as error:
@@ -248,7 +265,7 @@ def _check_batch(cases, settings, outcome):
         traced = [case for case in cases if _pytorch_traces([case], settings)]
         outcome.worsen(UNTRACED, problem)
         for batch in [traced] if 0 < len(traced) < len(cases) else [[case] for case in traced]:
-            _check_batch(batch, settings, outcome)
+            check_batch(batch, settings, outcome, extremes)
 
 
 def _pytorch_traces(cases, settings):
@@ -259,7 +276,7 @@ def _pytorch_traces(cases, settings):
         return False
 
 
-def _cases(op, dtype, settings):
+def cases_of(op, dtype, settings):
     torch.manual_seed(settings.seed)
     samples = list(op.sample_inputs("cpu", dtype))
     random.Random(settings.seed).shuffle(samples)
@@ -273,27 +290,30 @@ def _cases(op, dtype, settings):
             yield case
 
 
-def check(dtype, name, settings):
-    """Compile the chosen samples of one operator as one graph."""
-    # Dynamo cannot trace the seeding in OpInfo's random operators, so `_run` seeds instead.
-    unseeded = mock.patch.object(
+def unseeded():
+    """Dynamo cannot trace the seeding in OpInfo's random operators, so `_run` seeds instead."""
+    return mock.patch.object(
         common_methods_invocations, "wrapper_set_seed", lambda op, *args, **kw: op(*args, **kw)
     )
-    with warnings.catch_warnings(action="ignore"), torch.no_grad(), unseeded:
-        cases = list(_cases(OPERATORS[name], getattr(torch, dtype), settings))
+
+
+def check(dtype, name, settings):
+    """Compile the chosen samples of one operator as one graph."""
+    with warnings.catch_warnings(action="ignore"), torch.no_grad(), unseeded():
+        cases = list(cases_of(OPERATORS[name], getattr(torch, dtype), settings))
         outcome = Outcome(samples=len(cases))
         if cases:
-            _check_batch(cases, settings, outcome)
+            check_batch(cases, settings, outcome)
         return outcome
 
 
-def check_apart(jobs, settings):
+def check_apart(jobs, settings, check_job=check):
     """The outcome of each job. They run in child processes, which native code may bring down."""
     context, pending = multiprocessing.get_context("fork"), list(jobs)
 
     def work(chunk, sender):
         for job in chunk:
-            sender.send(check(*job, settings))
+            sender.send(check_job(*job, settings))
 
     # Load once what tracing loads lazily, and keep the collector from copying it into each child.
     trial = check("float32", "t", settings)
@@ -314,8 +334,8 @@ def check_apart(jobs, settings):
         process.join()
 
 
-def summary(outcomes):
-    yield "| dtype | operators | samples | native | fallback | untraced | wrong | crashes |"
+def summary(outcomes, subjects="operators"):
+    yield f"| dtype | {subjects} | samples | native | fallback | untraced | wrong | crashes |"
     yield "| --- " * 8 + "|"
     for dtype, column in outcomes.items():
         counts = Counter(outcome.status for outcome in column.values())

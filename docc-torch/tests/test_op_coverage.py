@@ -1,5 +1,6 @@
-"""Which operators are native: Core ATen, a slice of OpInfo, and those that OpInfo leaves out."""
+"""Which operators are native: Core ATen, OpInfo, ModuleInfo, and those that these leave out."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,12 +44,43 @@ def test_all_of_core_aten_is_lowered_but_for_the_named_exceptions():
     assert excused.isdisjoint(map(str, TABLE))
 
 
-def test_a_slice_of_opinfo():
-    script = Path(__file__).with_name("opinfo_sweep.py")
-    command = [sys.executable, script, "--slice", "30", "--limit", "5"]
+def run_script(name, *arguments, status=0):
+    command = [sys.executable, Path(__file__).with_name(name), *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert sum(line.startswith("native") for line in done.stdout.splitlines()) >= 15
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout.splitlines()
+
+
+def test_a_slice_of_opinfo():
+    lines = run_script("opinfo_sweep.py", "--slice", "30", "--limit", "5")
+    assert sum(line.startswith("native") for line in lines) >= 15
+
+
+def test_a_slice_of_moduleinfo():
+    lines = run_script("moduleinfo_sweep.py", "--slice", "15", "--limit", "3")
+    assert sum(line.startswith("native") for line in lines) >= 12
+
+
+def test_the_operators_that_the_manual_calls_native_still_are():
+    page = (Path(__file__).parents[2] / "docs/operators.md").read_text("utf-8")
+    version = re.search(r"PyTorch (\d+\.\d+)", page)[1]
+    if not torch.__version__.startswith(f"{version}."):
+        pytest.skip(f"needs torch {version}, whose samples the page describes")
+    (line,) = run_script("native_operators.py", "--limit", "3")
+    assert int(line.split()[0]) == sum("` |" in x and "| native |" in x for x in page.splitlines())
+
+
+def test_a_lost_operator_is_noticed(tmp_path):
+    rows = [
+        "operator | float32 | left",
+        "- | - | -",
+        "`abs` | native | ",
+        "`linalg.inv` | native | ",
+    ]
+    page = tmp_path / "page.md"
+    page.write_text("\n## Operators\n" + "".join(f"| {row} |\n" for row in rows))
+    lost, total = run_script("native_operators.py", "--page", page, "--limit", "1", status=1)
+    assert lost.startswith("LOST linalg.inv: aten.linalg_inv") and total.startswith("1 of 2 ")
 
 
 def test_core_operators_that_arrive_in_another_form(compiled):
