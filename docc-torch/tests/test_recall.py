@@ -39,8 +39,9 @@ RECALLED = {
 
 @pytest.mark.parametrize("name", RECALLED)
 def test_the_second_time_needs_no_tracing(compiled, traced, name):
+    # Each size keeps its parity, on which Dynamo 2.11 guards for a pooling.
     again = twice(compiled, RECALLED[name], [torch.randn(9, 8)], [torch.randn(7, 6)], dynamic=True)
-    again.check(torch.randn(12, 10))
+    again.check(torch.randn(13, 10))
     assert len(traced) == 1
     assert [graph["cache_hit"] for graph in again.graphs] == [True]
 
