@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING
 
 import platformdirs
 
+from docc.compiler.keys import code_has_changed
 from docc.errors import CacheError, DoccPerformanceWarning, OptionError
 
 if TYPE_CHECKING:
@@ -188,6 +189,8 @@ def _store(key: str, fill: Callable[[Path], None]) -> tuple[Files, bool]:
                 return files, True
             draft = Path(tempfile.mkdtemp(prefix=f"{key}.draft-", dir=folder))
             files = _filled(draft, fill)
+            if code_has_changed():
+                return files, False
             (draft / _CHECKSUM).write_bytes(_listing(key, files))
             for file in draft.iterdir():
                 file.chmod(0o600)
