@@ -1,14 +1,21 @@
 """A graph that was traced once is not traced again, unless anything about it differs."""
 
+import contextlib
+import functools
 import os
 import subprocess
 import sys
+import warnings
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.attention
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from docc.pytorch import tracing
+from docc.pytorch import torch_state, tracing
 
 
 @pytest.fixture
@@ -78,6 +85,86 @@ def test_the_conditions_of_tracing_become_guards_again(compiled, traced, monkeyp
             assert function(torch.ones(size))[0] == (2 if size > 10 else 3)
         assert len(function.graphs) == 2
     assert len(traced) == 2
+
+
+def attend(x):
+    layer = torch.nn.MultiheadAttention(8, 2).eval()
+    return lambda: layer(x, x, x, need_weights=False)[0]
+
+
+@contextlib.contextmanager
+def kernel_for(name, kernel, key):
+    with warnings.catch_warnings(), torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.simplefilter("ignore")
+        library.impl(name, kernel, key)
+        yield
+
+
+PLAIN_ATTENTION = F.scaled_dot_product_attention
+OWN_CODE = {
+    "function": lambda: mock.patch.object(
+        F,
+        "scaled_dot_product_attention",
+        functools.wraps(PLAIN_ATTENTION)(lambda *a, **k: PLAIN_ATTENTION(*a, scale=3.0, **k)),
+    ),
+    "partial": lambda: mock.patch.object(
+        F, "scaled_dot_product_attention", functools.partial(PLAIN_ATTENTION, scale=3.0)
+    ),
+    "method": lambda: mock.patch.object(
+        torch.Tensor, "unflatten", lambda x, d, sizes: torch.unflatten(x * 2, d, sizes)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OWN_CODE)
+def test_a_patch_deep_inside_torch_neither_gets_nor_leaves_a_graph(compiled, traced, name):
+    function = attend(torch.randn(5, 2, 8))
+    for patch in (OWN_CODE[name], contextlib.nullcontext, OWN_CODE[name]):
+        torch.compiler.reset()
+        with patch():
+            compiled(function).check()
+
+
+CHANGES = {
+    "another of torch's functions": lambda: mock.patch.object(F, "dropout", F.alpha_dropout),
+    "a default": lambda: mock.patch.object(F.softmin, "__defaults__", (0, 3, None)),
+    "a helper of decompositions": lambda: mock.patch.object(torch._refs, "erfc", lambda x: x),
+    "a decomposition": lambda: mock.patch.dict(
+        torch._decomp.decomposition_table, {torch.ops.aten.erfc.default: lambda x: x}
+    ),
+    "a kernel in Python": lambda: mock.patch.dict(
+        torch.ops.aten.erfc.default.py_kernels, {torch._C.DispatchKey.Autograd: lambda x: x}
+    ),
+    "a kernel of the dispatcher": lambda: kernel_for(
+        "special_erfc", lambda x: x, "CompositeImplicitAutograd"
+    ),
+    "a flag": lambda: torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+    "a config": lambda: torch.fx.experimental._config.patch(backed_size_oblivious=True),
+    "the environment": lambda: mock.patch.dict(os.environ, TORCH_LINEAR_FLATTEN_3D="1"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_torch_is_traced_again(compiled, traced, name):
+    counts = []
+    for change in (contextlib.nullcontext, CHANGES[name], contextlib.nullcontext):
+        torch.compiler.reset()
+        with change():
+            compiled(lambda x: x.sin()).check(torch.ones(2))
+        counts.append(len(traced))
+    assert counts == [1, 2, 2]
+
+
+@pytest.mark.parametrize("kind", [TorchFunctionMode, TorchDispatchMode])
+def test_a_users_mode_is_not_described(kind):
+    class Mode(kind):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **(kwargs or {}))
+
+        __torch_dispatch__ = __torch_function__
+
+    with Mode(), pytest.raises(torch_state.Foreign, match="mode"):
+        list(torch_state.settings())
 
 
 def test_a_damaged_entry_is_replaced(compiled, traced, tmp_path):

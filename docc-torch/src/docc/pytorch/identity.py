@@ -1,17 +1,20 @@
 """A text that says all on which the tracing of a Dynamo graph depends, and no name in the model.
 
 Graphs with equal texts decompose and import alike. A graph that holds anything whose meaning may
-change between processes, such as a user's function or operator, has no text.
+change between processes, such as a user's function or operator, has no text. Nor has any graph in a
+process that has put code of its own into PyTorch.
 """
 
 from __future__ import annotations
 
 import enum
 import functools
+import logging
 import struct
 import sys
 import types
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +22,8 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+
+from docc.pytorch import torch_state
 
 _LITERALS = (
     *(type(None), type(...), bool, int, complex, str, torch.Size),
@@ -31,22 +36,24 @@ class _Unstable(Exception):
     pass
 
 
-def identify(module: fx.GraphModule, shapes: ShapeEnv, weights: set[int]) -> str | None:
+@dataclass(frozen=True)
+class Identity:
+    text: str
+    namespaces: dict[str, int]
+    """See `torch_state.namespaces`."""
+
+
+def identify(module: fx.GraphModule, shapes: ShapeEnv, weights: set[int]) -> Identity | None:
     """`weights` are the positions of the inputs that become the SDFG's parameters."""
     try:
-        graph = list(_Speller().graph(module))
+        lines = [*_Speller().graph(module), *_facts(shapes), str(sorted(weights))]
+        lines += [*torch_state.settings(), *torch_state.kernels()]
+        return Identity("\n".join(lines), torch_state.namespaces())
     except _Unstable:
         return None
-    return "\n".join([*_settings(), *_facts(shapes), str(sorted(weights)), *graph])
-
-
-def _settings() -> Iterator[str]:
-    yield f"{torch.__version__} {torch.version.git_version} {torch.get_default_dtype()}"
-    yield f"{torch.is_grad_enabled()} {torch.is_inference_mode_enabled()}"
-    yield f"{torch.are_deterministic_algorithms_enabled()} {torch._C._get_mkldnn_enabled()}"
-    yield f"{torch.backends.cuda.flash_sdp_enabled()} {torch.backends.cuda.math_sdp_enabled()}"
-    for device in ("cpu", "cuda"):
-        yield f"{torch.is_autocast_enabled(device)} {torch.get_autocast_dtype(device)}"
+    except torch_state.Foreign as foreign:
+        logging.getLogger("docc").debug("the traced graph is not kept, because of %s", foreign)
+        return None
 
 
 def _facts(shapes: ShapeEnv) -> list[str]:

@@ -2,13 +2,12 @@
 
 Tracing may narrow the sizes for which a graph is valid, and Dynamo then guards on that. An entry
 therefore keeps those conditions. It is used only where they hold, and hands them to Dynamo again.
-Graphs that differ in nothing but these conditions are numbered variants of one key.
+Graphs that differ in nothing but these conditions, or in the functions that PyTorch's modules held,
+are numbered variants of one key.
 """
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import io
 import itertools
 import logging
@@ -25,6 +24,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from docc.compiler.cache import cached, lookup
 from docc.compiler.keys import digest
+from docc.pytorch.identity import Identity
 from docc.pytorch.importer import Imported
 
 _FILE = "traced.pickle"
@@ -43,8 +43,9 @@ class Traced:
 class Shelf:
     """The entries for one graph. Make it before tracing, to learn what tracing assumes."""
 
-    def __init__(self, identity: str, shapes: ShapeEnv) -> None:
-        self._key, self._shapes = f"traced-{digest(identity, _front_end_digest())}", shapes
+    def __init__(self, identity: Identity, shapes: ShapeEnv) -> None:
+        self._key = f"traced-{digest(identity.text, modules=[__name__])}"
+        self._namespaces, self._shapes = identity.namespaces, shapes
         self._guards, self._asserts = len(shapes.guards), shapes.num_deferred_runtime_asserts
         self._ranges = dict(shapes.var_to_range)
         self._variant = 0
@@ -54,6 +55,9 @@ class Shelf:
             if (files := lookup(f"{self._key}-{self._variant}")) is None:
                 break
             with io.BytesIO(files[_FILE]) as file:
+                theirs = pickle.load(file)
+                if any(theirs.get(name, ours) != ours for name, ours in self._namespaces.items()):
+                    continue
                 conditions = pickle.load(file)
                 example = self._shapes.backed_var_to_val
                 if all(condition.xreplace(example) is sympy.true for condition in conditions):
@@ -71,7 +75,7 @@ class Shelf:
             return
         file = io.BytesIO()
         try:
-            for part in (conditions, traced):
+            for part in (self._namespaces, conditions, traced):
                 _Pickler(file).dump(part)
         except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
             logging.getLogger("docc").debug("the traced graph cannot be kept: %s", error)
@@ -98,9 +102,3 @@ class _Pickler(pickle.Pickler):
 
 def _operator(name: str) -> Any:
     return operator.attrgetter(name)(torch.ops)
-
-
-@functools.cache
-def _front_end_digest() -> str:
-    sources = (file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
-    return hashlib.sha256(b"\0".join(sources)).hexdigest()
