@@ -95,10 +95,12 @@ def kernels() -> Iterator[str]:
     ):
         if own := _of_own_operators(table):
             yield str(_checksum(own, known))
+    operators = [*vars(torch.ops.aten).values(), *vars(torch.ops.prims).values()]
+    if any(callable(x) and type(x) is not OpOverloadPacket for x in operators):
+        raise Foreign("a function in torch.ops")
     registered = {
-        f"{op._name} {key.__name__ if isinstance(key, type) else int(key)}": kernel
-        for namespace in (torch.ops.aten, torch.ops.prims)
-        for packet in list(vars(namespace).values())
+        f"{op._name} {key.__name__ if isinstance(key, type) else key.value}": kernel
+        for packet in operators
         if type(packet) is OpOverloadPacket
         for op in list(vars(packet).values())
         if isinstance(op, OpOverload)
