@@ -88,8 +88,10 @@ def _statement(statement: loops.Statement, dialect: Dialect) -> Iterator[str]:
             yield f"{_declaration(name, dialect)} = ({_type(name.dtype)} *){_spell(value)};"
         case loops.Let(name, value):
             yield f"{_declaration(name, dialect)} = {_bare(value)};"
-        case loops.Assign(target, value) | loops.Store(target, value):
+        case loops.Assign(target, value):
             yield f"{_spell(target)} = {_bare(value)};"
+        case loops.Store(target, value):
+            yield f"{_place(target)} = {_bare(value)};"
         case loops.Array(pointer, count, space):
             yield f"{dialect.spaces[space]} {_type(pointer.dtype)} {pointer.buffer}[{count}];"
         case loops.Do(call):
@@ -178,10 +180,16 @@ def _constant(term: Const) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
-def _load(access: Memlet) -> str:
+def _place(access: Memlet) -> str:
     text = f"{access.container}[{_bare(access.indices[0])}]"
-    if access.dtype.lanes > 1:
-        text = f"*({_type(access.dtype)} *)&{text}"
+    return f"*({_type(access.dtype)} *)&{text}" if access.dtype.lanes > 1 else text
+
+
+def _load(access: Memlet) -> str:
+    text = _place(access)
+    if access.dtype is boolean:
+        # Any byte but 0 is true, as in Pillow's masks. C takes a `bool` to hold 0 or 1.
+        text = f"(bool)*(const uint8_t *)&{text}"
     if access.guard is TRUE:
         return text
     zero = "docc_zero({})" if access.dtype.lanes > 1 else "({})0"

@@ -164,7 +164,8 @@ class _Scope:
             if np.any((positions < 0) | (positions >= extent)):
                 raise GraphError(f"{access} lies outside {list(array.shape)}")
         result[wanted] = array[tuple(indices)]
-        return result
+        # Any byte but 0 is true, which not all of NumPy's functions allow for.
+        return np.asarray(result.view(np.uint8) != 0) if result.dtype == bool else result
 
     def _apply(self, term: Op, *operands: Array) -> Any:
         if term.name in FAULTING and np.any(operands[1] == 0):

@@ -35,7 +35,7 @@ DOCC_EXPORT const char *docc_unsupported(void);
 #define docc_transient(call, offset) ((void *)((call)->workspace + (offset)))
 #define docc_threads(call) ((call)->threads)
 #define docc_given(address) ((address) != 0)
-#define docc_flag(address) (*(const bool *)(address))
+#define docc_flag(address) (*(const uint8_t *)(address) != 0)
 #define docc_extern(call, index, ...) \
   (call)->call_extern((call)->context, index, (void *[]){__VA_ARGS__})
 #define docc_native(call, timer, name, ...) __extension__({                           \

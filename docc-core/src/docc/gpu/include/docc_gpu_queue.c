@@ -250,10 +250,10 @@ int32_t docc_device_finish(const docc_call *call) {
 }
 
 int32_t docc_read_flag(const docc_call *call, const void *address) {
-  bool flag = false;
+  uint8_t flag = 0;
   int32_t status = checked(driver.copy_out(&flag, address, 1, call->stream), "copy from the GPU");
   if (!status) status = docc_device_finish(call);
-  return status ? -status : flag;
+  return status ? -status : flag != 0;
 }
 
 int32_t docc_gpu_call(int32_t (*entry)(const docc_call *), const docc_call *call, int32_t device,

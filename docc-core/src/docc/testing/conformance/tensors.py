@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from docc.ops import (
     Tensor,
     activations,
@@ -23,6 +25,7 @@ from docc.ops import (
 )
 from docc.sdfg import SDFG, Branch, Container, Graph, Loop, Role
 from docc.sdfg.dtypes import DType, bfloat16, boolean, float16, float32, float64, int8, int32, int64
+from docc.sdfg.scalar import Memlet
 from docc.sdfg.strides import dense_strides
 from docc.sdfg.symbolic import Size
 from docc.testing.conformance.programs import Draft, M, N, Programs, Writer
@@ -74,6 +77,17 @@ def _loop(draft: Draft) -> Tensor:
     condition, step = _function(x, lambda y: reductions.amax(y) < 99), _function(x, lambda y: y * 3)
     draft.graph.add(Loop((_held(x).name,), (state.name, stepped.name, flag.name), condition, step))
     return Tensor(draft.graph, state.field)
+
+
+def _odd_bools(draft: Draft) -> list[Tensor]:
+    """Any byte but 0 is true."""
+    raw = np.tile(np.array([0, 255, 1, 2, 128, 0, 254], np.uint8), (5, 9))
+    mask, flag = (draft.given(x.view(bool), boolean) for x in (raw, raw[0, 3, ...]))
+    x = draft.input(*raw.shape)
+    arms, chosen = (_function(x, lambda y: y * 2), _function(x, lambda y: y - 1)), _fresh(x)
+    assert isinstance(flag.field.value, Memlet)  # The branch reads the input itself.
+    draft.graph.add(Branch((flag.field.value.container, _held(x).name), (chosen.name,), *arms))
+    return [x * mask, reductions.total(mask, 1), ~mask & (x > 0), Tensor(x.graph, chosen.field)]
 
 
 def _held(x: Tensor) -> Container:
@@ -129,6 +143,7 @@ _DTYPES: dict[str, Writer] = {
     "bfloat16-sum": lambda d: reductions.total(d.input(3, 700, dtype=bfloat16) + 1, 1),
     "int8-sum": lambda d: reductions.total(d.input(3, 300, dtype=int8) * 9, 1),
     "bool-any": lambda d: reductions.any_true(d.input(33, 2, dtype=boolean), 1),
+    "bools-of-any-byte": _odd_bools,
     "int64-scatter-max": lambda d: _scatter(d, "max", dtype=int64),
     "promotion": lambda d: arithmetic.add(d.input(9, dtype=int8), d.input(9, dtype=float16)),
 }
