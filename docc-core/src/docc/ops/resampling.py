@@ -16,8 +16,9 @@ from docc.errors import GraphError, UnsupportedError
 from docc.ops.arithmetic import clamped, is_nan
 from docc.ops.creation import scalar
 from docc.ops.tensor import Tensor, replaced
-from docc.sdfg.dtypes import DType, float32, int64
+from docc.sdfg.dtypes import DType, float32, float64, int64
 from docc.sdfg.scalar import (
+    FALSE,
     Const,
     Expr,
     all_of,
@@ -75,12 +76,19 @@ class _Stretch:
             return select(op("lt", 1, self.new), scalar(self.old - 1, dtype) / (self.new - 1), 0)
         return const(1 / self.factor, dtype) if self.factor else scalar(self.old, dtype) / self.new
 
-    def nearest(self, i: Size, exact: bool) -> Size:
+    def nearest(self, i: Size, exact: bool, dtype: DType, by_pixel: Expr) -> Size:
         for times in (1, 2, 4, 8):  # For these, the floats below are exact.
             if self.new == self.old * times and self.factor in (None, times):
                 return i // times
-        centre = scalar(i, float32) + 0.5 if exact else scalar(i, float32)
-        return _pixel(centre * self.step(float32), self.old)
+        here, step = scalar(i, dtype), self.step(dtype)
+        if exact:
+            general = op("max", op("fma", step, here + 0.5, -0.5), 0) + 0.5
+            special = (scalar(i, float32) + 0.5) * self.step(float32)
+        else:
+            general, special = step * here, scalar(i, float32) * self.step(float32)
+            special = select(equal(self.new, 2 * self.old), scalar(i // 2, float32), special)
+            special = select(equal(self.new, self.old), scalar(i, float32), special)
+        return _pixel(select(by_pixel, special, cast(general, float32)), self.old)
 
     def taps(self, i: Size, mode: str, dtype: DType) -> Taps:
         here, step = scalar(i, dtype), self.step(dtype)
@@ -111,15 +119,19 @@ def resize_nearest(
     size: Sequence[Size],
     factors: Sequence[float | None] | None = None,
     exact: bool = False,
+    by_pixel: Expr = FALSE,
 ) -> Tensor:
     """Resize the last dimensions. A factor replaces the ratio of new to old size.
 
-    With `exact`, pixels are matched by their centres instead of their corners.
+    With `exact`, pixels are matched by their centres instead of their corners. `by_pixel` is the
+    condition under which PyTorch takes its kernel that copies all channels of a pixel at once. That
+    one rounds differently, and without `exact` it ignores the factor where a size stays or doubles.
     """
     stretches = _stretches(x, size, factors, align_corners=False)
+    dtype = float64 if x.dtype is float64 else float32
 
     def element(*at: Size) -> Expr:
-        sources = (stretch.nearest(at[dim], exact) for dim, stretch in stretches.items())
+        sources = (s.nearest(at[dim], exact, dtype, by_pixel) for dim, s in stretches.items())
         return x.at(*at[: -len(size)], *sources)
 
     return x.map((*x.shape[: -len(size)], *size), element)

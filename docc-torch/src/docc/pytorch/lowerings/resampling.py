@@ -13,8 +13,10 @@ from torch._ops import OpOverload
 
 from docc.errors import UnsupportedError
 from docc.ops import Tensor, resampling
-from docc.pytorch.lowerings.table import Entry, Site, aten, direct, entries
-from docc.sdfg.symbolic import Size, at_most
+from docc.pytorch.lowerings.table import Entry, aten, direct, entries
+from docc.sdfg.scalar import FALSE, Expr, all_of, equal, op
+from docc.sdfg.strides import dense_strides
+from docc.sdfg.symbolic import Size
 
 
 def _known(factors: Sequence[Any]) -> list[float | None]:
@@ -23,19 +25,23 @@ def _known(factors: Sequence[Any]) -> list[float | None]:
     return [factor if factor and factor > 0 else None for factor in factors]
 
 
-def _nearest(site: Site, x: Tensor, size: Sequence[Size], *given: Any) -> Tensor:
-    factors = _known(given)
-    # On the CPU, one of PyTorch's two kernels ignores the factor where a size stays or doubles.
-    # That one serves channels-last images and small two-dimensional ones.
-    channels_last = x.strides is not None and x.strides[1] == 1 and at_most(4, x.shape[1])
-    if (len(size) > 1 and channels_last) or (len(size) == 2 and at_most(size[0] + size[1], 128)):
-        sizes = zip(factors, x.shape[2:], size, strict=True)
-        factors = [None if new in (old, 2 * old) else factor for factor, old, new in sizes]
-    return resampling.resize_nearest(x, size, factors)
+def _nearest(exact: bool) -> Entry:
+    return lambda _, x, size, *factors: resampling.resize_nearest(
+        x, size, _known(factors), exact, _by_pixel(x, size)
+    )
 
 
-def _nearest_exact(site: Site, x: Tensor, size: Sequence[Size], *factors: Any) -> Tensor:
-    return resampling.resize_nearest(x, size, _known(factors), exact=True)
+def _by_pixel(x: Tensor, size: Sequence[Size]) -> Expr:
+    """PyTorch's CPU has a kernel for channels-last images, which small flat ones take too."""
+    small = op("le", size[0] + size[1], 128) if len(size) == 2 else FALSE
+    if len(size) == 1 or x.strides is None:
+        return small
+    dense = dense_strides(x.shape, [0, *range(2, x.rank), 1])
+    channels_last = all_of(
+        equal(extent, 1) | equal(stride, wanted)
+        for extent, stride, wanted in zip(x.shape, x.strides, dense, strict=True)
+    )
+    return small | (channels_last & op("le", 4, x.shape[1]))
 
 
 def _smooth(mode: str, antialias: bool = False) -> Entry:
@@ -45,8 +51,8 @@ def _smooth(mode: str, antialias: bool = False) -> Entry:
 
 
 _RESIZERS: dict[Any, Entry] = {
-    **{getattr(aten, f"upsample_nearest{n}d"): _nearest for n in (1, 2, 3)},
-    **{getattr(aten, f"_upsample_nearest_exact{n}d"): _nearest_exact for n in (1, 2, 3)},
+    **{getattr(aten, f"upsample_nearest{n}d"): _nearest(exact=False) for n in (1, 2, 3)},
+    **{getattr(aten, f"_upsample_nearest_exact{n}d"): _nearest(exact=True) for n in (1, 2, 3)},
     aten.upsample_linear1d: _smooth("linear"),
     aten.upsample_bilinear2d: _smooth("linear"),
     aten.upsample_trilinear3d: _smooth("linear"),
@@ -87,8 +93,8 @@ def whole_resampling() -> Iterator[None]:
             _install(packet.vec, saved[packet.vec] | dict.fromkeys(keys, _by_size(packet.default)))
         yield
     finally:
-        for op, kernels in saved.items():
-            _install(op, kernels)
+        for overload, kernels in saved.items():
+            _install(overload, kernels)
 
 
 def _install(op: OpOverload, kernels: dict[Any, Any]) -> None:
