@@ -52,7 +52,7 @@ def import_graph(
     """
     placeholders = module.graph.find_nodes(op="placeholder")
     arguments = [fake(node) for node in placeholders]
-    sizes, host = Sizes(arguments), Host(len(placeholders))
+    sizes, host = Sizes(arguments, standalone), Host(len(placeholders))
     scope = Scope(Graph(name), sizes, host)
 
     for position, node in enumerate(placeholders):

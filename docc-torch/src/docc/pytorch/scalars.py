@@ -16,8 +16,8 @@ import torch
 
 from docc import ops
 from docc.errors import UnsupportedError
-from docc.sdfg.dtypes import DType, boolean, float64, int64
-from docc.sdfg.scalar import Expr, as_expr, cast, op, select
+from docc.sdfg.dtypes import DType, boolean, float64, int64, uint64
+from docc.sdfg.scalar import Expr, as_expr, cast, equal, index, lookup, op, select
 
 _ON_FLOATS: dict[object, Callable[..., Expr]] = {
     operator.add: operator.add,
@@ -48,10 +48,36 @@ _ON_BOOLS: dict[object, Callable[..., Expr]] = {
     operator.not_: operator.invert,
     torch.sym_not: operator.invert,
 }
+
+
+def _exact(result: Expr, wrapped: Expr) -> Expr:
+    """Python's integers do not wrap, so the call fails as for an index that is out of range."""
+    return result + index(lookup(cast(wrapped, int64) * 2, 2))
+
+
+def _add(a: Expr, b: Expr) -> Expr:
+    return _exact(a + b, op("ne", a + b < a, b < 0))
+
+
+def _subtract(a: Expr, b: Expr) -> Expr:
+    return _exact(a - b, op("ne", a - b > a, b < 0))
+
+
+def _multiply(a: Expr, b: Expr) -> Expr:
+    # Wrapping is off by a multiple of 2**64, and rounding by far less.
+    error = cast(a, float64) * cast(b, float64) - cast(a * b, float64)
+    return _exact(a * b, op("abs", error) > 2.0**62)
+
+
+_LOWEST = -(2**63)
 _ON_INTEGERS: dict[object, Callable[..., Expr]] = {
-    **{f: _ON_FLOATS[f] for f in (operator.add, operator.sub, operator.mul, operator.neg)},
-    **{f: _ON_FLOATS[f] for f in (operator.pos, operator.abs, torch.sym_max, torch.sym_min)},
-    operator.floordiv: partial(op, "floor_div"),
+    **{f: _ON_FLOATS[f] for f in (operator.pos, torch.sym_max, torch.sym_min)},
+    operator.add: _add,
+    operator.sub: _subtract,
+    operator.mul: _multiply,
+    operator.neg: lambda a: _exact(-a, equal(a, _LOWEST)),
+    operator.abs: lambda a: _exact(op("abs", a), equal(a, _LOWEST)),
+    operator.floordiv: lambda a, b: _exact(op("floor_div", a, b), equal(a, _LOWEST) & equal(b, -1)),
     operator.mod: partial(op, "floor_mod"),
 }
 _ITEM = torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default
@@ -74,11 +100,14 @@ def element(value: Any, dtype: DType) -> Expr:
 def scalar(function: object, args: Sequence[Any], dtype: DType) -> Expr:
     """What a Python function gives for numbers, sizes and expressions."""
     if function in _ITEM:
-        return element(args[0], dtype)
+        item = element(args[0], dtype)
+        return _exact(item, item < 0) if args[0].dtype is uint64 else item
     table = {boolean: _ON_BOOLS, float64: _ON_FLOATS, int64: _ON_INTEGERS}[dtype]
     if function in _COMPARISONS:
         types = [x.dtype if isinstance(x, Expr) else dtype_of(x) for x in args]
         table, dtype = _COMPARISONS, float64 if float64 in types else int64
     if function not in table:
         raise UnsupportedError("docc has no lowering for it")
+    if dtype is int64 and any(isinstance(x, int) and not _LOWEST <= x < -_LOWEST for x in args):
+        raise UnsupportedError("an integer has more than 64 bits")
     return table[function](*(element(x, dtype) for x in args))

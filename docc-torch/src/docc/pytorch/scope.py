@@ -155,6 +155,8 @@ class Scope:
                 if isinstance(fake(node), torch.Tensor):
                     self.result(fake(node))  # Its error gives the precise reason.
                 raise UnsupportedError("an operand exists only in Python")
+            if isinstance(self.values[node], Sym):
+                self.sizes.check_fit(fake(node))
             return self.values[node]
 
         return fx.map_arg(arguments, value)
