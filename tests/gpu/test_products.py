@@ -122,3 +122,16 @@ def test_attention_is_one_kernel(program, dtype):
 def test_attention_with_heads_too_wide_to_fuse(program):
     program.output(products.attention(*(program.input(2, 9, 200) for _ in range(3))))
     assert "FusedAttention" not in program.check().sdfg
+
+
+@pytest.mark.parametrize(("math", "blind"), [("fast", 64), ("strict", 70)])
+def test_causal_attention_hides_a_later_nan(program, math, blind):
+    """Like PyTorch's own, the fused kernel multiplies a whole tile of keys."""
+    program.output(products.attention(*(program.input(80, 16) for _ in range(3)), causal=True))
+    compiled = compile_sdfg(program.sdfg, program.target, Options(math=math))
+    inputs = random_inputs(program.sdfg)
+    (clean,) = execute(program.sdfg, compiled, inputs)
+    inputs[2][70] = np.nan
+    (result,) = execute(program.sdfg, compiled, inputs)
+    np.testing.assert_array_equal(result[:blind], clean[:blind])
+    assert np.isnan(result[70:]).all()
