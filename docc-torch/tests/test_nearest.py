@@ -33,7 +33,8 @@ def test_compiled_at_dynamic_sizes(compiled, mode, rank, channels_last, dtype):
     factors = FACTORS[:rank]
     function = compiled(lambda x: F.interpolate(x, scale_factor=factors, mode=mode))
     for image in IMAGES[rank]:
-        function.check(numbered(image, channels_last, dtype), rtol=0, atol=0)
+        x = numbered(image, channels_last, dtype)
+        assert torch.equal(function(x), function.eager(x))
 
 
 def test_exported_at_dynamic_sizes(tmp_path):
