@@ -8,6 +8,7 @@ import subprocess
 import sys
 import types
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -148,7 +149,12 @@ def test_the_key_covers_the_code_of_docc_and_of_plugins(tmp_path, monkeypatch):
     plugin.__file__ = str(tmp_path / files[2])
     monkeypatch.setitem(sys.modules, plugin.__name__, plugin)
     monkeypatch.setattr(registry().manager, "get_plugins", lambda: {plugin})
-    monkeypatch.setattr(keys, "__file__", str(tmp_path / "docc/compiler/keys.py"))
+    monkeypatch.setattr(keys, "_CORE", tmp_path / "docc")
+    # Each digest is taken as by a process that has started after the last change.
+    monkeypatch.setattr(keys, "_STARTED", float("inf"))
+    monkeypatch.setattr(keys, "_CORE_AS_IMPORTED", mock.ANY)
+    monkeypatch.setattr(keys, "_hashed", {})
+    monkeypatch.setattr(keys, "_code_in", keys._code_in.__wrapped__)
     monkeypatch.setattr(keys, "_installation", keys._installation.__wrapped__)
     found = {keys.digest()}
     for name in files:
