@@ -42,15 +42,18 @@ class TiledMatmul(CpuOperation):
     tile: Tile
 
     def expand(self, graph: Graph, *operands: Field) -> Field:
-        a, b = operands
-        leading, width = self.batch_rank + self.row_rank, self.tile.width
+        a, leading = operands[0], self.batch_rank + self.row_rank
 
         def element(*at: Size) -> Expr:
             depth = fresh_axes(a.shape[leading:])
-            weight = b.at(*at[: self.batch_rank], at[-1] // width, *depth, at[-1] % width)
-            return reduce("add", depth, widen(a.at(*at[:-1], *depth)) * widen(weight))
+            return reduce("add", depth, self._term(operands, at[:-1], depth, at[-1]))
 
         return Field.of((*a.shape[:leading], self.columns), element)
+
+    def _term(self, operands: Sequence[Field], at: Shape, depth: Shape, column: Size) -> Expr:
+        (a, b), width = operands, self.tile.width
+        weight = b.at(*at[: self.batch_rank], column // width, *depth, column % width)
+        return widen(a.at(*at, *depth)) * widen(weight)
 
     def write(self, writer: Writer, operands: Sequence[Field], store: StoreCallback) -> None:
         (a, b), body, tile = operands, writer.body, self.tile
@@ -112,9 +115,7 @@ class TiledMatmul(CpuOperation):
                         self._mend(writer, operands, at, row)
                         store_line(writer, store, at, self.columns, strip.panel, tile.width, row)
 
-    def _mend(
-        self, writer: Writer, operands: Sequence[Field], at: Sequence[Size], row: Pointer
-    ) -> None:
+    def _mend(self, writer: Writer, operands: Sequence[Field], at: Shape, row: Pointer) -> None:
         """A subclass may correct a finished row of sums here, before the epilogue."""
 
     def _block_rows(self, writer: Writer, a: Field, depth: Size) -> int:
@@ -135,26 +136,12 @@ class JoinedGroups(TiledMatmul):
 
     groups: int
 
-    def expand(self, graph: Graph, *operands: Field) -> Field:
-        a, leading = operands[0], self.batch_rank + self.row_rank
-
-        def element(*at: Size) -> Expr:
-            depth = fresh_axes(a.shape[leading:])
-            return reduce("add", depth, self._term(operands, at[:-1], depth, at[-1]))
-
-        return Field.of((*a.shape[:leading], self.columns), element)
-
-    def _term(
-        self, operands: Sequence[Field], at: Sequence[Size], depth: Sequence[Size], column: Size
-    ) -> Expr:
-        a, b = operands
-        product = widen(a.at(*at, *depth)) * widen(b.at(*at[: self.batch_rank], 0, *depth, column))
-        channels, columns = a.shape[-1] // self.groups, self.columns // self.groups
+    def _term(self, operands: Sequence[Field], at: Shape, depth: Shape, column: Size) -> Expr:
+        product = super()._term(operands, at, depth, column)
+        channels, columns = operands[0].shape[-1] // self.groups, self.columns // self.groups
         return select(equal(depth[-1] // channels, column // columns), product, 0)
 
-    def _mend(
-        self, writer: Writer, operands: Sequence[Field], at: Sequence[Size], row: Pointer
-    ) -> None:
+    def _mend(self, writer: Writer, operands: Sequence[Field], at: Shape, row: Pointer) -> None:
         # Whichever group has such a value, the first or the last column belongs to another.
         body, ends = writer.body, row.at(0) + row.at(self.columns - 1)
         with body.when(op("ne", ends, ends)), body.loop(self.columns, "rolled", "column") as column:

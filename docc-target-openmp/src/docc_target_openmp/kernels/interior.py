@@ -15,17 +15,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from docc.codegen.body import Body
-from docc.sdfg.scalar import (
-    TRUE,
-    Expr,
-    Memlet,
-    Op,
-    as_size,
-    may_fault,
-    memlets,
-    select,
-    stages,
-)
+from docc.sdfg.scalar import TRUE, Expr, Memlet, Op, as_size, may_fault, memlets, select, stages
 from docc.sdfg.symbolic import Axis, Size, coefficient, larger, smaller
 from docc.sdfg.terms import replace_terms, substitute
 

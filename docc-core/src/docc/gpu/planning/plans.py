@@ -22,10 +22,7 @@ from docc.sdfg.dtypes import float32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Library, Operation, axes_of, positions
 from docc.sdfg.operations import Argsort, Attention, Conv, Matmul, Scan
-from docc.sdfg.scalar import (
-    guarded,
-    op,
-)
+from docc.sdfg.scalar import guarded, op
 from docc.sdfg.strides import unflatten
 from docc.sdfg.symbolic import ceil_div, coefficient, hint, span, volume
 

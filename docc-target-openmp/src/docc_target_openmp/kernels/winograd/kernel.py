@@ -20,21 +20,17 @@ from functools import cache
 
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer, address_of
+from docc.schedule.packing import channels_first, channels_last
 from docc.sdfg.dtypes import boolean, float32, int64
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
-from docc.sdfg.scalar import Expr, all_of, fresh_axes, guarded, index, op, reduce, within
+from docc.sdfg.operations import Conv
+from docc.sdfg.scalar import index, op
 from docc.sdfg.symbolic import Size, ceil_div, hint, smaller, symbol, volume
 from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
 from docc_target_openmp.kernels.gemm import store_line
 from docc_target_openmp.kernels.winograd import outliers
-from docc_target_openmp.kernels.winograd.transforms import (
-    FORMS,
-    in_both_directions,
-    input_routine,
-    output_routine,
-    pick,
-)
+from docc_target_openmp.kernels.winograd.transforms import input_routine, output_routine
 from docc_target_openmp.threading.partition import balanced_block, strips
 from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
 
@@ -66,24 +62,11 @@ class Winograd(CpuOperation):
         return [image.shape[0], *(ceil_div(size, self.m) for size in self.pixels(image))]
 
     def expand(self, graph: Graph, *operands: Field) -> Field:
-        (image, weights, *_), m, width = operands, self.m, self.tile.width
-        span, form = range(m + 2), FORMS[m]
-
-        def pixel(n: Size, y: Size, x: Size, c: Size) -> Expr:
-            y, x = y - self.padding[0], x - self.padding[1]
-            return guarded(image.at(n, y, x, c), all_of(map(within, (y, x), image.shape[1:3])))
-
-        def element(n: Size, y: Size, x: Size, o: Size) -> Expr:
-            (c,) = fresh_axes(image.shape[-1:])
-            patch = [[pixel(n, y // m * m + i, x // m * m + j, c) for j in span] for i in span]
-            products = [
-                [v * weights.at(o // width, i, j, c, o % width) for j, v in enumerate(row)]
-                for i, row in enumerate(in_both_directions(form.input, patch))
-            ]
-            pixels = in_both_directions(form.output, products)
-            return reduce("add", [c], pick([pick(row, x % m) for row in pixels], y % m))
-
-        return Field.of((image.shape[0], *self.pixels(image), self.columns), element)
+        (image, *_, taps), width = operands, self.tile.width
+        shape = (self.columns, image.shape[-1], 3, 3)
+        weight = Field.of(shape, lambda o, c, y, x: taps.at(o // width, y, x, c, o % width))
+        conv = Conv((1, 1), self.padding, (1, 1), 1)
+        return channels_last(conv.expand(graph, channels_first(image), weight))
 
     def write(self, writer: Writer, operands: Sequence[Field], store: StoreCallback) -> None:
         (image, weights, gains, taps), body, tile = operands, writer.body, self.tile

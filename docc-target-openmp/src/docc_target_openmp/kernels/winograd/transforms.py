@@ -82,7 +82,7 @@ def transformed_weights(weights: Field, m: int) -> Field:
 
     def element(panel: Size, y: Size, x: Size, c: Size, lane: Size) -> Expr:
         def factor(point: Size, tap: int) -> Expr:
-            return pick([const(row[tap], float32) for row in FORMS[m].weight], point)
+            return _pick([const(row[tap], float32) for row in FORMS[m].weight], point)
 
         total: Expr = const(0, float32)
         for i, j in itertools.product(range(3), repeat=2):
@@ -148,12 +148,7 @@ def _write_transform(
             body.store(place(i * len(results) + j), value)
 
 
-def in_both_directions(transform: Transform, square: list[list[Expr]]) -> list[list[Expr]]:
-    columns = [transform(*column) for column in zip(*square, strict=True)]
-    return [transform(*row) for row in zip(*columns, strict=True)]
-
-
-def pick(values: Sequence[Expr], position: Size) -> Expr:
+def _pick(values: Sequence[Expr], position: Size) -> Expr:
     result = values[-1]
     for n, value in enumerate(values[:-1]):
         result = select(equal(position, n), value, result)
