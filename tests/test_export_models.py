@@ -17,7 +17,7 @@ import transformers
 from torch.export import Dim
 
 import docc.pytorch
-from docc.exporter.libraries import HEADERS
+from docc.compiler.linking import HEADERS
 
 WITHOUT_TORCH = """
 import sys

@@ -9,7 +9,8 @@ from torchvision.models.convnext import CNBlockConfig
 from torchvision.models.efficientnet import MBConvConfig
 from torchvision.models.mobilenetv3 import InvertedResidualConfig
 
-from docc.pytorch import refresh_weights, weights
+from docc.pytorch import refresh_weights
+from docc.pytorch.run import weights
 
 TEXT = {"vocab_size": 200, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
 

@@ -145,8 +145,9 @@ def test_channels_stay_innermost_after_a_convolution():
 
 def test_work_on_parameters_moves_into_prepare():
     sdfg = traced(lambda x, p: x + elementary.sqrt(p * p), [4], parameters=[[4]])
-    run, (packer,) = split_prepare(after([fuse_pointwise, choose_layouts], sdfg))
-    assert ("sqrt" in repr(run), "sqrt" in repr(packer)) == (False, True)
+    run = split_prepare(after([fuse_pointwise, choose_layouts], sdfg))
+    (packer,) = run.packers
+    assert ("sqrt" in repr(run.body), "sqrt" in repr(packer)) == (False, True)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -162,7 +163,7 @@ def test_transients_that_live_together_never_share_bytes(seed):
         return made[-1]
 
     sdfg = choose_layouts(traced(function, [1], symbols=[n]))
-    plan = plan_memory(sdfg)
+    plan = plan_memory(sdfg).memory
     offsets = plan.offsets
     for sizes in ({n: 1}, {n: 37}):
         for position in range(len(sdfg.body)):
@@ -183,7 +184,7 @@ def test_a_chain_needs_two_buffers():
             x = x + 1
         return x
 
-    assert max(plan_memory(choose_layouts(traced(function, [1024]))).tops) == 2 * 4096
+    assert max(plan_memory(choose_layouts(traced(function, [1024]))).memory.tops) == 2 * 4096
 
 
 @pytest.mark.parametrize(

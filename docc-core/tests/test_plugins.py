@@ -159,7 +159,7 @@ def miscompiling(*replacements):
 def test_the_kit_finds_a_fault_that_goes_unreported(install, capsys):
     install(miscompiling(("docc_divisor(", "docc_max_int64(1, ")))
     status, failed, said = check(capsys, "contract")
-    assert (status, failed) == (1, ["division-by-zero"]) and "5 passed, 1 failed" in said
+    assert (status, failed) == (1, ["division-by-zero"]) and "4 passed, 1 failed" in said
 
 
 def test_the_kit_names_a_wrong_primitive(install, capsys):

@@ -2,12 +2,12 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import types
-import weakref
 from unittest import mock
 
 import pytest
@@ -20,7 +20,7 @@ from docc.compiler.toolchain import Toolchain
 from docc.errors import CompilerError, DoccPerformanceWarning, GraphError, OutOfMemoryError
 from docc.plugins import find_target
 from docc.plugins.registry import registry
-from docc.runtime.memory import PATIENCE, Buffer, Workspaces
+from docc.sdfg import Graph
 from docc.testing.harness import execute, random_inputs
 
 
@@ -81,7 +81,7 @@ def test_a_compiler_that_fills_the_disk_builds_elsewhere(program, wrap_compiler)
     wrap_compiler("*-shared*/user-*", f"echo {complaint} >&2; exit 1")
     with pytest.warns(DoccPerformanceWarning, match="No space left"):
         assert_runs(program, compile_sdfg(program.sdfg, find_target("openmp")))
-    assert not os.listdir(cache_folder())
+    assert not left_in_cache()
 
 
 BUILD = """
@@ -92,6 +92,11 @@ b = Builder()
 b.output(b.sqrt(b.input("x", (3,))))
 b.build("openmp")
 """
+
+
+def left_in_cache():
+    """Beside the runtime, which is whole once it is compiled and serves all later builds."""
+    return [name for name in os.listdir(cache_folder()) if not re.fullmatch(r"object-\w+", name)]
 
 
 @pytest.mark.parametrize("stage", ["*unit*.c*", "*-shared*"])
@@ -105,7 +110,7 @@ def test_ctrl_c_stops_the_compilers_and_their_children(stage, wrap_compiler, pro
         python.send_signal(signal.SIGINT)
         assert python.communicate()[1].endswith("KeyboardInterrupt\n")
         assert not compilers.read().strip()
-    assert not os.listdir(cache_folder())
+    assert not left_in_cache()
 
 
 def test_one_failure_stops_the_other_compilers(program, wrap_compiler):
@@ -165,10 +170,10 @@ def test_the_key_covers_the_code_of_docc_and_of_plugins(tmp_path, monkeypatch):
     assert len(found) == len(files) + 1 and keys.digest() in found
 
 
-@pytest.mark.parametrize("size", [2**50, 2**63 - 1, 2**70])
+@pytest.mark.parametrize("size", [2**46, 2**50, 2**63 - 1, 2**70])
 def test_a_failed_allocation_is_a_memory_error(size):
     with pytest.raises(OutOfMemoryError, match=f"cannot allocate {size} bytes"):
-        Buffer(size)
+        compile_sdfg(Graph("empty").finish(), find_target("sequential")).load().allocate(size)
 
 
 @pytest.mark.parametrize(("size", "error"), [(2**16, OutOfMemoryError), (2**22, GraphError)])
@@ -179,26 +184,3 @@ def test_fixed_sizes_that_overflow_are_refused_before_any_build(size, error):
     b.output(b.amax(b.cumsum(grid, 0)) if error is OutOfMemoryError else grid)
     with pytest.raises(error, match=r"\d{20}"):
         b.build("openmp")
-
-
-def test_idle_workspaces_are_few_and_no_larger_than_needed():
-    pool, alive, sizes = Workspaces(), weakref.WeakSet(), []
-
-    def allocate(size):
-        sizes.append(size)
-        alive.add(buffer := Buffer(size))
-        return buffer
-
-    def calls(*sizes):
-        for workspace in [pool.take(size, allocate) for size in sizes]:
-            pool.give_back(workspace)
-
-    calls(*[64] * 3 * os.cpu_count())
-    assert len(alive) == os.cpu_count()
-    sizes.clear()
-    for size in range(10_000, 20_000):
-        calls(size)
-    assert len(sizes) < 10 and len(alive) == 1
-    for _ in range(PATIENCE + 1):
-        calls(64)
-    assert [buffer.size for buffer in alive] == [64]

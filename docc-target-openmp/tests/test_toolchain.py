@@ -52,5 +52,5 @@ def test_the_sequential_target_needs_no_openmp(program):
 def test_prepare_reads_no_sizes(program):
     program.output(program.input(program.symbol(5), 8) @ program.parameter(8, 8))
     source = compile_sdfg(program.sdfg, program.target).source
-    running, preparing = (re.search(rf"(?s)void region_{n}\(.*?\n}}", source)[0] for n in (0, 1))
+    preparing, running = (re.search(rf"(?s)void region_{n}\(.*?\n}}", source)[0] for n in (0, 1))
     assert ("docc_size" in running, "docc_size" in preparing) == (True, False)

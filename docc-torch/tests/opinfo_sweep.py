@@ -29,8 +29,8 @@ from torch.testing._internal.common_utils import noncontiguous_like
 from torch.testing._internal.opinfo import core
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from docc.pytorch.capture.tracing import trace
 from docc.pytorch.reference import run_interpreted
-from docc.pytorch.tracing import trace
 
 OPERATORS = {op.full_name: op for op in common_methods_invocations.op_db}
 DTYPES = ("float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import docc.pytorch
-from docc.pytorch import changes
+from docc.pytorch.run import changes
 
 X = torch.linspace(-1, 1, 4 * 96).view(4, 96)
 

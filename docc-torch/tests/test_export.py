@@ -195,8 +195,8 @@ def test_control_flow(exported):
     ("model", "message"),
     [
         (Forward(lambda x: torch.linalg.qr(x)[0].nonzero()), "linalg_qr.*nonzero"),
-        (Forward(lambda x: x.add_(1) * 2), "changes x"),
-        (Forward(lambda x: x.t()[0].zero_() + 1), "changes x"),
+        (Forward(lambda x: x.add_(1) * 2), "changes its input 'x'"),
+        (Forward(lambda x: x.t()[0].zero_() + 1), "changes its input 'x'"),
         (nn.BatchNorm1d(3), r"running_mean.*\.eval\(\)"),
         (nn.Dropout(), "dropout"),
     ],

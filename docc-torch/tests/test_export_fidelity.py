@@ -250,8 +250,8 @@ def test_names_are_asked_for_where_the_order_could_mislead(
     class Described(Exception):
         pass
 
-    def stop(interface, *_, **__):
-        raise Described(interface.by_name_only)
+    def stop(model, *_, **__):
+        raise Described(model.entries[0].by_name_only)
 
     def by_name_only(model, inputs, **options):
         with pytest.raises(Described) as stopped:

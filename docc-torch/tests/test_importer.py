@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from docc.errors import UnsupportedError
-from docc.pytorch.importer import import_graph
 from docc.pytorch.lowerings import decompositions
 from docc.pytorch.reference import interpreting_backend, run_interpreted
+from docc.pytorch.translate.importer import import_graph
 from docc.sdfg import Role
 
 

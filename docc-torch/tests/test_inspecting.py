@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from docc.errors import DoccWarning, OptionError
 from docc.pytorch import explain
-from docc.pytorch.check import checked
+from docc.pytorch.run.check import checked
 from docc.report import Machine
 
 

@@ -5,7 +5,6 @@ import multiprocessing
 import signal
 import sys
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,10 +13,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from docc.errors import OutOfMemoryError
-from docc.pytorch import runner, weights
-from docc.runtime.memory import Buffer
-from docc.runtime.program import Program
+from docc.errors import DoccPerformanceWarning, OutOfMemoryError
+from docc.pytorch.run import runner, weights
+from docc.runtime.launcher import Launcher
 
 MIB = 1 << 20
 
@@ -40,14 +38,6 @@ def resident():
 
 
 @pytest.fixture
-def buffers(monkeypatch):
-    """The packed weights and workspaces that are alive."""
-    alive, start = weakref.WeakSet(), Buffer.__init__
-    monkeypatch.setattr(Buffer, "__init__", lambda self, size: start(self, size) or alive.add(self))
-    return alive
-
-
-@pytest.fixture
 def three_threads():
     before = torch.get_num_threads()
     torch.set_num_threads(3)
@@ -56,8 +46,8 @@ def three_threads():
 
 
 def test_eight_threads_from_the_first_call_on(compiled, monkeypatch):
-    prepared, prepare = [], Program.prepare
-    monkeypatch.setattr(Program, "prepare", lambda *args: (prepared.append(1), prepare(*args)))
+    prepared, prepare = [], Launcher.prepare
+    monkeypatch.setattr(Launcher, "prepare", lambda *args: (prepared.append(1), prepare(*args)))
     function, start = compiled(model := network()), threading.Barrier(8)
     inputs = [rows(2 + 9 * n) for n in range(8)]
     expected = [model(x) for x in inputs]
@@ -76,7 +66,7 @@ def test_eight_threads_from_the_first_call_on(compiled, monkeypatch):
 def test_a_call_does_not_hold_the_gil(compiled, monkeypatch):
     function, x = compiled(network()), rows(4096)
     function(x)
-    state, invoke, interval = {}, Program._invoke, sys.getswitchinterval()
+    state, invoke, interval = {}, Launcher.run, sys.getswitchinterval()
 
     def watched(*args):
         state["inside"] = True
@@ -89,7 +79,7 @@ def test_a_call_does_not_hold_the_gil(compiled, monkeypatch):
             threading.Event().wait(1e-4)
         state["seen"] = state["inside"]
 
-    monkeypatch.setattr(Program, "_invoke", watched)
+    monkeypatch.setattr(Launcher, "run", watched)
     sys.setswitchinterval(1000)  # Now a thread gets the GIL only when another lets go of it.
     try:
         (watcher := threading.Thread(target=watch)).start()
@@ -115,13 +105,48 @@ def test_memory_stays_flat_over_calls_and_shapes(compiled):
     assert len(function.graphs) == 1
 
 
-def test_a_dropped_model_frees_packed_weights_and_workspace(compiled, buffers):
-    function = compiled(network())
-    function.check(rows(4096))
-    assert sum(buffer.size for buffer in buffers) > 4 * MIB
-    del function
-    gc.collect()
-    assert not buffers
+def test_a_dropped_model_frees_packed_weights_and_workspace(compiled):
+    function, x = compiled(lambda model, x: model(x)), rows(4096)
+
+    def large():
+        return nn.Sequential(nn.Linear(64, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 1))
+
+    function(large(), x)
+    model, before = large(), resident()
+    function(model, x)
+    assert resident() - before > 16 * MIB + 4096 * 2048 * 4
+    del model
+    assert resident() - before < 8 * MIB
+
+
+def test_a_workspace_that_stays_far_too_large_is_given_up(compiled):
+    function, small = compiled(network()), rows(2)
+    function(small)
+    before = resident()
+    function(rows(1 << 16))
+    assert resident() - before > 60 * MIB
+    for _ in range(1002):
+        function(small)
+    assert resident() - before < 32 * MIB
+
+
+def test_ctrl_c_before_a_fallback_is_a_keyboard_interrupt(compiled):
+    def slow(x):
+        for _ in range(4):
+            x = torch.tanh(x @ x)
+        return torch.fft.rfft(x[:4]).abs()
+
+    function, x = compiled(slow, fallback="warn"), torch.randn(1024, 1024) / 32
+    with pytest.warns(DoccPerformanceWarning):
+        expected = function(x)
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)  # Of work, so during the products.
+            function(x)
+    finally:
+        signal.signal(signal.SIGVTALRM, previous)
+    assert torch.equal(function(x), expected)
 
 
 def in_child(work):
@@ -166,8 +191,8 @@ def test_data_loader_workers(compiled, three_threads):
 
 
 def test_a_containers_quota_limits_the_threads(compiled, three_threads, monkeypatch):
-    asked, run = [], Program.run
-    monkeypatch.setattr(Program, "run", lambda *args: (asked.append(args[3]), run(*args))[1])
+    asked, run = [], Launcher.run
+    monkeypatch.setattr(Launcher, "run", lambda *args: (asked.append(args[3]), run(*args))[1])
     monkeypatch.setattr(runner, "thread_limit", lambda: 2)
     compiled(network()).check(rows(8))
     assert asked == [2]

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import docc.pytorch
 from docc.errors import InputError, OutOfRangeError
-from docc.pytorch.sizes import Sizes
+from docc.pytorch.translate.sizes import Sizes
 from docc.runtime import GraphExecutor
 
 BYTES = torch.tensor([0, 255, 1, 2, 128, 0, 254, 64], dtype=torch.uint8).repeat(8, 5)

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from docc.pytorch import torch_state, tracing
+from docc.pytorch.capture import torch_state, tracing
 
 
 @pytest.fixture
@@ -201,7 +201,7 @@ def test_later_graphs_learn_which_sizes_are_symbolic(compiled):
 
 SCRIPT = """
 import torch
-from docc.pytorch import tracing
+from docc.pytorch.capture import tracing
 
 decompose = tracing._decompose
 tracing._decompose = lambda *args: (print("traced"), decompose(*args))[1]

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import docc.pytorch
-from docc.pytorch import weights
-from docc.runtime.program import Program
+from docc.pytorch.run import weights
+from docc.runtime.launcher import Launcher
 
 
 def network():
@@ -27,8 +27,8 @@ def image(batch=4):
 @pytest.fixture
 def prepared(monkeypatch):
     """Grows by one with each call of `prepare`."""
-    calls, prepare = [], Program.prepare
-    monkeypatch.setattr(Program, "prepare", lambda *args: (calls.append(1), prepare(*args)))
+    calls, prepare = [], Launcher.prepare
+    monkeypatch.setattr(Launcher, "prepare", lambda *args: (calls.append(1), prepare(*args)))
     return calls
 
 
@@ -206,8 +206,8 @@ def test_threads_see_the_old_weights_or_the_new(compiled):
 
 
 def test_each_call_asks_for_the_thread_count(compiled, monkeypatch):
-    asked, run, before = [], Program.run, torch.get_num_threads()
-    monkeypatch.setattr(Program, "run", lambda *args: (asked.append(args[3]), run(*args)))
+    asked, run, before = [], Launcher.run, torch.get_num_threads()
+    monkeypatch.setattr(Launcher, "run", lambda *args: (asked.append(args[3]), run(*args)))
     monkeypatch.setenv("OMP_NUM_THREADS", "3")  # Lifts the limit that a container's quota sets.
     function = compiled(network())
     try:

@@ -18,8 +18,8 @@ from docc.compiler.driver import optimise
 from docc.passes.implement import cheapest
 from docc.plugins import find_target, hookimpl
 from docc.plugins.registry import registry
-from docc.pytorch.importer import import_graph
 from docc.pytorch.lowerings import decompositions, whole_resampling
+from docc.pytorch.translate.importer import import_graph
 from docc.sdfg import Library, interpret, verify
 from docc.testing import execute
 from docc.testing.gpu import StandIn

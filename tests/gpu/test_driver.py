@@ -14,7 +14,6 @@ from docc.errors import (
     OutOfRangeError,
     TargetError,
 )
-from docc.gpu.program import DeviceProgram
 from docc.ops import indexing, normalization, products
 from docc.plugins import find_target
 from docc.sdfg.dtypes import float16, int64
@@ -28,7 +27,7 @@ class Chain:
         x = program.input(program.symbol(4), 40)
         program.output(*(normalization.softmax(x * factor) for factor in (1, 2, 3)))
         self.compiled = compile_sdfg(program.sdfg, program.target)
-        self.loaded = DeviceProgram(self.compiled.library, self.compiled.signature, device)
+        self.loaded, self.results = self.compiled.load(device), []
 
     def buffers(self, rows=64):
         return [self.loaded.allocate(rows * 160) for _ in range(4)]
@@ -37,7 +36,9 @@ class Chain:
         x = np.random.default_rng().standard_normal((rows, 40), np.float32)
         self.loaded.copy_in(buffers[0].address, x)
         self.loaded.run([buffer.address for buffer in buffers], [rows], 1, **options)
-        self.loaded.copy_out(y := np.empty_like(x), buffers[1].address)
+        # If the wait fails, the copy is still queued, and so its target must stay.
+        self.results.append(y := np.empty_like(x))
+        self.loaded.copy_out(y, buffers[1].address)
         np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
 
 
@@ -84,8 +85,8 @@ def test_devices_have_memory_of_their_own(program, stand_in):
     buffers = chain.buffers()
     chain.run(buffers, 3)
     first = chain.compiled.load()
-    with pytest.raises(TargetError, match=r"no device .*:2; this machine has 2"):
-        DeviceProgram(chain.compiled.library, chain.compiled.signature, 2)
+    with pytest.raises(TargetError, match=r'no device .*:2": this machine has 2'):
+        chain.compiled.load(2)
     with pytest.raises(TargetError, match="multiple of 16"):
         chain.loaded.run([buffer.address + 4 for buffer in buffers], [3], 1)
     with pytest.raises(MemoryError, match="out of memory"):

@@ -19,7 +19,7 @@ import transformers
 from docc.compiler import compile_sdfg
 from docc.gpu import Rounding
 from docc.plugins import find_target
-from docc.pytorch.tracing import trace
+from docc.pytorch.capture.tracing import trace
 from docc_target_cuda import nvrtc
 from docc_target_rocm import clang
 

@@ -18,8 +18,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from docc.errors import DoccPerformanceWarning, DoccWarning, OutOfRangeError, TargetError
 from docc.pytorch import refresh_weights
-from docc.pytorch.devices import devices_of, target_and_device
-from docc.pytorch.importer import import_graph
+from docc.pytorch.capture.tracing import devices_of
+from docc.pytorch.run import devices, loading
+from docc.pytorch.run.devices import target_and_device
+from docc.pytorch.translate.importer import import_graph
 from docc.sdfg import interpret
 
 aten = torch.ops.aten
@@ -52,7 +54,8 @@ def device(target, _driver, monkeypatch):
     if _driver is None:
         return torch.device("cuda")
     _driver.panel.shares_host_memory = True
-    monkeypatch.setattr(type(target), "device", "cpu")
+    for module in (devices, loading):
+        monkeypatch.setattr(module, "is_resident", lambda *_: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
     return torch.device("cpu")

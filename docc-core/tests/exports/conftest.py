@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from docc.compiler.toolchain import Unit
-from docc.exporter import Dimension, Interface, Param, compile_bundle, write_folder
+from docc.exporter import compile_bundle, write_folder
+from docc.model import Dimension, Entry, Model, Weight
 from docc.ops import Tensor, indexing, products
 from docc.plugins import find_target
 from docc.sdfg import Graph, Role
@@ -30,7 +31,7 @@ class Toy(Sequential):
 class Affine:
     alias = 'b"\\é😀 */ %n\n'
 
-    def interface(self):
+    def model(self):
         rows = symbol("s0", hint=3)
         graph = Graph("affine", [rows])
         x, pick = (
@@ -42,14 +43,18 @@ class Affine:
         y = products.linear(tensors[0], tensors[2]) + tensors[3] + tensors[4]
         outputs = [("y", y), ("row", indexing.index_select(y, 0, tensors[1]))]
         outputs = [(name, graph.store(value.field, Role.OUTPUT)) for name, value in outputs]
-        params = [Param(w, ("w",)), Param(bias, ("bias", self.alias)), Param(half, ("half",), True)]
-        dimension = Dimension("rows", 0, 0)
-        inputs = [("x", x), ("pick", pick)]
-        return Interface(graph.finish(), inputs, outputs, params, [dimension], {rows: dimension})
+        weights = [
+            Weight(("w",), float32, (8, 8)),
+            Weight(("bias", self.alias), float32, (8,)),
+            Weight(("half",), float32, (), optional=True),
+        ]
+        inputs, held = [("x", x), ("pick", pick)], {w.name: 0, bias.name: 1, half.name: 2}
+        dimensions = {rows: Dimension("rows", 0, 0)}
+        return Model([Entry("forward", graph.finish(), inputs, outputs, held, dimensions)], weights)
 
     def export(self, folder, *targets):
         chosen = [Toy(None) if name == "toy" else find_target(name) for name in targets]
-        bundle, _ = compile_bundle(self.interface(), chosen)
+        bundle, _ = compile_bundle(self.model(), chosen)
         write_folder(folder, bundle, {**self.weights(1), "half": np.float32(0.5)})
         return folder
 

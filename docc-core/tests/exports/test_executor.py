@@ -301,4 +301,5 @@ def test_the_schedule_of_a_benchmark(monkeypatch):
 
     result = BenchmarkResult((1, 1, 4, 10), "ms")
     assert (result.min, result.max, result.median, result.mean) == (1, 10, 2.5, 4)
+    assert result["median"] == 2.5 and dict(result)["results"] == result.results
     assert result.std == pytest.approx(np.std(result.results))

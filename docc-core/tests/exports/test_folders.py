@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +75,31 @@ def another_library(folder):
     (folder / "other/openmp.so").replace(folder / "openmp.so")
 
 
+def reseal(folder):
+    """As if the library had been exported as it is now."""
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    manifest["libraries"][0]["crc32"] = f"{zlib.crc32((folder / 'openmp.so').read_bytes()):08x}"
+    (folder / MANIFEST).write_text(json.dumps(manifest))
+
+
+def zeros(name, start, end):
+    def change(folder):
+        content = bytearray((folder / name).read_bytes())
+        assert any(content[start:end])
+        content[start:end] = bytes(end - start)
+        (folder / name).write_bytes(content)
+
+    return change
+
+
+def weights_of_another_model(folder):
+    """They fit, as they may when a copy of a new export is half done."""
+    b, params = Builder(), GraphExecutor(folder).params
+    b.output(b.input("x", (8, 8)) + b.input("w") + b.input("bias") + b.input("half"))
+    b.build("openmp", params=params).save(folder / "other")
+    (folder / "other" / WEIGHTS).replace(folder / WEIGHTS)
+
+
 def weights_of(**arrays):
     return lambda folder: safetensors.numpy.save_file(arrays, folder / WEIGHTS)
 
@@ -97,7 +123,12 @@ DAMAGE = [
     (lambda folder: (folder / "openmp.so").unlink(), "openmp.so: No such file"),
     (cut("openmp.so", 9000), r"truncated: expected \d+ bytes, found 9000"),
     (cut("openmp.so", 10), "truncated or no library"),
-    (another_library, "openmp.so belongs to model"),
+    (another_library, "openmp.so is damaged or from another export"),
+    (lambda folder: another_library(folder) or reseal(folder), "openmp.so belongs to model"),
+    (zeros("openmp.so", 8192, 12288), "openmp.so is damaged"),
+    (swap("openmp.so", b"\n", b"\r\n"), "openmp.so is damaged|truncated"),
+    (zeros(WEIGHTS, -40, -36), "weights.safetensors is damaged"),
+    (weights_of_another_model, "weights.safetensors belongs to model"),
     (lambda folder: (folder / WEIGHTS).unlink(), "weights.safetensors: No such file"),
     (fifo(WEIGHTS), "not a regular file"),
     (cut(WEIGHTS, -1), r"truncated: expected \d+ bytes, found \d+"),
@@ -158,6 +189,7 @@ def test_a_library_for_another_family_of_cpus_gets_a_message(copy, run_in_c):
     with open(copy / "openmp.so", "r+b") as library:
         library.seek(18)
         library.write(b"\xf3\0")  # The machine field of the ELF header: RISC-V.
+    reseal(copy)
     with pytest.raises(TargetError, match="another family of CPUs"):
         GraphExecutor(copy)
     assert "another family of CPUs" in run_in_c(copy).stderr
@@ -172,6 +204,45 @@ def test_a_new_export_replaces_the_old_and_keeps_what_others_put_there(copy, aff
     assert (copy / "notes.txt").read_text() == "mine" and not (copy / "toy.so").exists()
     assert GraphExecutor(copy)(np.ones(1, "f4")) == [-1]
     assert old.to("toy")(*affine.inputs())[0][0, 0] == 9.5
+
+
+def test_exporting_again_leaves_the_folder_and_others_files_as_they_are(copy, affine, monkeypatch):
+    (copy / "include/mine.h").write_text("mine")
+    monkeypatch.chdir(copy)
+    with open("server.log", "w") as log:
+        affine.export(".", "openmp")
+        log.write("after")
+    assert Path("server.log").read_text() == "after" and Path("include/mine.h").exists()
+    Path("sequential.so").write_text("mine")
+    with pytest.raises(FormatError, match=r"sequential\.so is no part of the export"):
+        affine.export(".", "sequential")
+    assert Path("sequential.so").read_text() == "mine"
+    assert GraphExecutor(".")(*affine.inputs())[0][0, 0] == 9.5
+
+    Path("empty").mkdir(mode=0o700)
+    monkeypatch.chdir("empty")
+    affine.export(".", "openmp")
+    assert Path(MANIFEST).exists() and Path().stat().st_mode & 0o777 == 0o700
+
+
+def test_a_weights_file_of_ones_own_needs_no_checksum(copy, affine, run_in_c):
+    weights_of(**affine.weights(2), half=np.array(0.5, "f4"))(copy)
+    assert GraphExecutor(copy)(*affine.inputs())[0][0, 0] == 18.5
+    assert "first element 2.5" in run_in_c(copy).stdout
+
+
+@pytest.mark.parametrize("length", [0, 1, 3, 4, 7, 8, 31, 32, 77, (1 << 20) + 45])
+def test_the_runtime_sums_a_tensor_of_any_length_as_the_exporter_does(tmp_path, length):
+    b, w = Builder(), np.random.default_rng(length).integers(0, 256, length, np.uint8)
+    b.output(b.input("w", dtype="uint8") + b.input("x", (1,), "uint8"))
+    b.build("sequential", params={"w": w}).save(tmp_path)
+    np.testing.assert_array_equal(GraphExecutor(tmp_path)(np.zeros(1, np.uint8))[0], w)
+
+
+def test_a_changed_list_of_entries_is_refused(copy):
+    swap(MANIFEST, b'"by_name_only": false', b'"by_name_only": true')(copy)
+    with pytest.raises(FormatError, match="was changed after the export"):
+        GraphExecutor(copy)
 
 
 def test_what_is_no_export_is_never_replaced(affine, tmp_path):

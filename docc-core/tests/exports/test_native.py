@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from docc.builder import Builder
-from docc.exporter import libraries
+from docc.compiler import linking
 
 SANITIZERS = os.environ.get("DOCC_TEST_SANITIZERS", "address,undefined")
 FLAGS = [f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
@@ -23,7 +23,7 @@ def scenario(affine, tmp_path_factory):
     home = tmp_path_factory.mktemp("native")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DOCC_CC", " ".join(["gcc", *FLAGS]))
-        patch.setattr(libraries, "_FLAGS", (*libraries._FLAGS, "-fno-wrapv"))
+        patch.setattr(linking, "_FLAGS", (*linking._FLAGS, "-fno-wrapv"))
         folder = affine.export(home / "model", "sequential", "toy")
     source = Path(__file__).with_name("scenarios.cpp")
     strict = ["-std=c++17", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{folder}/include"]

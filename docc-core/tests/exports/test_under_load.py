@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from docc.builder import Builder
+from docc.compiler.linking import HEADERS, NATIVE
 from docc.errors import OutOfMemoryError
-from docc.exporter.libraries import HEADERS, NATIVE
 from docc.runtime import GraphExecutor
 
 MIB = 1 << 20
@@ -96,12 +96,13 @@ def test_threads_share_the_weights_and_a_dropped_model_frees_them(large):
     x = np.ones((1, 2048), np.float32)
     GraphExecutor(large)(x)
     before, run = resident(), GraphExecutor(large)
+    run(x)
     loaded = resident()
     with ThreadPoolExecutor(8) as pool:
         assert all((y == 1).all() for (y,) in pool.map(run, [x] * 16))
     for _ in range(3):
         run.load_params(large / "weights.safetensors")
-    assert loaded - before > 16 * MIB and resident() - loaded < 15 * MIB
+    assert 16 * MIB <= loaded - before < 20 * MIB and resident() - loaded < 15 * MIB
     del run
     assert resident() - before < 8 * MIB
 

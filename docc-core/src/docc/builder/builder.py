@@ -19,8 +19,9 @@ from docc.builder.replay import Replay, trial_sizes
 from docc.builder.values import Input, Step, Value, leaves, mapped
 from docc.compiler import Options
 from docc.errors import DoccError, GraphError, InputError
-from docc.exporter import Dimension, Interface, Param, compile_bundle
+from docc.exporter import compile_bundle
 from docc.kernels.kernel import Kernel
+from docc.model import Dimension, Entry, Model, Weight
 from docc.plugins.registry import registry
 from docc.runtime import dlpack
 from docc.runtime.tensors import Array, dense, view_of
@@ -167,9 +168,9 @@ class Builder:
         if not self._outputs:
             raise GraphError(f"the graph {self.name!r} has no output. Mark one with output().")
         weights = {name: self._weight(name, value) for name, value in params.items()}
-        interface = self._interface(self._known_shapes(shapes, weights), weights)
+        model = self._model(self._known_shapes(shapes, weights), weights)
         chosen = _best_target() if target is None else plugins.find_target(target)
-        bundle, (compiled,) = compile_bundle(interface, [chosen], Options(math, tune))
+        bundle, (compiled,) = compile_bundle(model, [chosen], Options(math, tune))
         return Program(bundle, compiled, weights)
 
     def _weight(self, name: str, value: object) -> Array:
@@ -195,7 +196,7 @@ class Builder:
                 known[source] = claims[0]
         return known
 
-    def _interface(self, known: Mapping[Input, Shape], weights: Mapping[str, Array]) -> Interface:
+    def _model(self, known: Mapping[Input, Shape], weights: Mapping[str, Array]) -> Model:
         graph = Graph(re.sub(r"\W", "_", self.name, flags=re.ASCII))
         replay = Replay(graph, known, weights)
         replay.run(list(self._steps))
@@ -212,8 +213,10 @@ class Builder:
         symbols = self._dimensions([container.shape for _, container in inputs])
         self._check_all_sizes(shapes, symbols)
         graph.symbols = list(symbols)
-        params = [Param(containers[name], (name,)) for name in weights]
-        return Interface(graph.finish(), inputs, outputs, params, [*symbols.values()], symbols)
+        held = {name: containers[name] for name in weights}
+        positions = {container.name: n for n, container in enumerate(held.values())}
+        entry = Entry("forward", graph.finish(), inputs, outputs, positions, symbols)
+        return Model([entry], [Weight((name,), c.dtype, c.shape) for name, c in held.items()])
 
     def _dimensions(self, shapes: Sequence[Shape]) -> dict[Symbol, Dimension]:
         """The dimensions in use, each with the input that shows it."""
@@ -237,7 +240,7 @@ class Builder:
             try:
                 Replay(Graph("trial"), shapes, sizes=sizes).run(list(self._steps))
             except GraphError as error:
-                values = ", ".join(f"{symbols[s]} = {size}" for s, size in sizes.items())
+                values = ", ".join(f"{symbols[s].name} = {size}" for s, size in sizes.items())
                 raise GraphError(
                     f"with {values}, {error}. Give sizes that must be equal one name, and state "
                     "bounds with dim(name, low, high, multiple_of)."

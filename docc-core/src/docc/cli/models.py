@@ -13,8 +13,7 @@ import numpy as np
 from docc.cli import Commands
 from docc.errors import FormatError, InputError
 from docc.runtime import GraphExecutor
-from docc.runtime.instance import spec_text
-from docc.runtime.manifest import read_manifest
+from docc.runtime.manifest import entries_of, read_manifest, spec_text
 from docc.runtime.tensors import Array, numpy_dtype
 
 
@@ -67,12 +66,20 @@ def _inspect(arguments: Namespace) -> None:
         print(json.dumps(manifest, indent=1))
         return
     _show(f"model     {manifest['model_id']}, format version {manifest['format_version']}")
-    for kind in ("input", "output"):
-        for spec in manifest[f"{kind}s"]:
-            _show(f"{kind:9} {spec['name']}: {spec_text(spec)}")
-    if manifest["conditions"]:
-        _show(f"requires  {', '.join(manifest['conditions'])}")
+    for entry in (entries := entries_of(manifest)):
+        if len(entries) > 1 or entry["by_name_only"]:
+            _show(
+                f"entry     {entry['name']}{', with inputs by name only' * entry['by_name_only']}"
+            )
+        for kind in ("input", "output"):
+            for spec in entry[f"{kind}s"]:
+                _show(f"{kind:9} {spec['name']}: {spec_text(spec)}")
+        if entry["conditions"]:
+            _show(f"requires  {', '.join(entry['conditions'])}")
     params = manifest["params"]
+    for spec in params:
+        if spec.get("state"):
+            _show(f"state     {spec['name']}: {spec_text(spec)}")
     size = sum(math.prod(p["shape"]) * numpy_dtype(p["dtype"]).itemsize for p in params)
     _show(f"weights   {len(params)} tensors, {size / 2**20:.1f} MiB")
     for spec in params if arguments.weights else ():

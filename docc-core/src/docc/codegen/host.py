@@ -8,27 +8,29 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from docc.codegen import loops
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Handle, intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task, task_of, with_symbols
 from docc.errors import OutOfMemoryError
-from docc.passes.memory import plan_memory
-from docc.sdfg.dtypes import boolean, float64, int32, int64
+from docc.model import Model
+from docc.sdfg.dtypes import DType, boolean, int32, int64
+from docc.sdfg.formulas import as_float
 from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, Native, positions
 from docc.sdfg.printer import print_node
-from docc.sdfg.scalar import Expr, cast, const, index, op
-from docc.sdfg.symbolic import Extreme, Poly, Quotient, Size, Symbol, span, terms
+from docc.sdfg.scalar import Expr, equal, index, memlets, op
+from docc.sdfg.symbolic import Size, Symbol, span
 from docc.sdfg.terms import free
 
 CALL = Handle("call", "const docc_call *")
 
 _TOO_LARGE = 1 << 50
 """A workspace's size, where the true one might overflow. Allocating it fails."""
+_LAST_FAULT = 2
+"""A higher status is a failure of something other than a kernel."""
 
 
 class Scheduler(ABC):
@@ -40,7 +42,10 @@ class Scheduler(ABC):
 
     @abstractmethod
     def launch(self, body: Body, launches: Sequence[Launch]) -> Expr:
-        """Write host code that runs these in order, and give their int32 status."""
+        """Write host code that runs these in order, and give their int32 status.
+
+        All of them run, even after a fault in one: docc relies on that to undo updates in place.
+        """
 
     def flag(self, body: Body, address: Expr) -> Expr:
         """Write host code that reads a bool which earlier kernels have computed."""
@@ -83,96 +88,132 @@ def host_body(symbols: Sequence[Symbol], launches: Sequence[Launch] | None = Non
 
     With `launches`, it reads only the sizes that they need: `docc_prepare` is given none.
     """
-    body = Body()
     needed = {v for x in launches or () for term in (*x.arguments, x.scratch) for v in free(term)}
+    return _reading_sizes(symbols, symbols if launches is None else needed)
+
+
+def _reading_sizes(symbols: Sequence[Symbol], needed: Collection[object]) -> Body:
+    body = Body()
     for position, symbol in enumerate(symbols):
-        if launches is None or symbol in needed:
+        if symbol in needed:
             body.add(loops.Let(symbol, intrinsic("docc_size", CALL, position, dtype=int64)))
     return body
 
 
-def _unwrapped(size: Size) -> Expr:
-    """About the value of `size`, as a float, which does not wrap around."""
-    if isinstance(size, Poly):
-        products = (
-            reduce(Expr.__mul__, [const(c, float64), *map(_unwrapped, atoms)])
-            for atoms, c in terms(size).items()
-        )
-        return reduce(Expr.__add__, products)
-    if isinstance(size, Quotient | Extreme):
-        return op(size.kind if isinstance(size, Extreme) else "div", *map(_unwrapped, size.parts))
-    return cast(index(size), float64)
+def generate_module(model: Model, scheduler: Scheduler) -> Module:
+    """The model's SDFGs have been through all passes."""
+    library = _Library(scheduler, {})
+    slots = model.slots
+
+    def buffers(entry: int) -> dict[str, Expr]:
+        return {name: intrinsic("docc_buffer", CALL, n) for name, n in slots.of[entry].items()}
+
+    preparing = _Writer(library, (), ())
+    for number, packer in slots.packers:
+        given = buffers(number)
+        with preparing.body.when(
+            intrinsic("docc_given", given[packer.outputs[0].name], dtype=boolean)
+        ):
+            preparing.write(packer, given, 0)
+
+    runs, undos = [], []
+    for number, entry in enumerate(model.entries):
+        runs.append(_Writer(library, model.symbols, entry.sdfg.symbols, timed=True))
+        undos.append(_Writer(library, model.symbols, entry.sdfg.symbols))
+        runs[-1].write(entry.sdfg, buffers(number), 0)
+        undos[-1].write_undo(entry.sdfg, buffers(number))
+        runs[-1].needs |= undos[-1].needs
+    entries = (
+        _by_entry("docc_prepare", [preparing.finish()], int32),
+        _by_entry("docc_prepare_workspace", [preparing.sizing()], int64),
+        _by_entry("docc_run", [run.finish() for run in runs], int32),
+        _by_entry("docc_undo", [undo.finish() for undo in undos], int32),
+        _by_entry("docc_run_workspace", [run.sizing() for run in runs], int64),
+    )
+    return Module(entries, tuple(library.steps), tuple(library.extern_buffers.items()))
 
 
-def generate_module(run: SDFG, packers: Sequence[SDFG], scheduler: Scheduler) -> Module:
-    """The arguments of `run` fill the call's buffers: `packers` compute those that come last."""
-    packed = [packer.outputs[0].name for packer in packers]
-    names = [c.name for c in run.arguments if c.name not in set(packed)] + packed
-    buffers = {name: intrinsic("docc_buffer", CALL, n) for n, name in enumerate(names)}
-    kernels: dict[Task, Kernel] = {}
-
-    running = _Entry(scheduler, kernels, run.symbols, timed=True)
-    running.write(run, buffers, 0)
-    preparing = _Entry(scheduler, kernels, (), timed=False)
-    for name, packer in zip(packed, packers, strict=True):
-        with preparing.body.when(intrinsic("docc_given", buffers[name], dtype=boolean)):
-            preparing.write(packer, buffers, 0)
-    entries = (*preparing.finish("docc_prepare"), *running.finish("docc_run"))
-    return Module(entries, tuple(running.steps), tuple(running.extern_buffers.items()))
+def _by_entry(name: str, bodies: Sequence[Body], result: DType) -> Function:
+    """An entry point that runs one of the bodies, each of which returns."""
+    if len(bodies) == 1:
+        return bodies[0].function(name, [CALL], "entry", result)
+    parts = [body.function(name, [CALL], "entry", result) for body in bodies]
+    asked = intrinsic("docc_entry_of", CALL, dtype=int64)
+    *others, last = (part.body for part in parts)
+    cases = [loops.If(equal(asked, number), body) for number, body in enumerate(others)]
+    callees = tuple(callee for part in parts for callee in part.callees)
+    return replace(parts[0], body=(*cases, *last), callees=callees)
 
 
-class _Entry:
+@dataclass
+class _Library:
+    """What all of its functions share."""
+
+    scheduler: Scheduler
+    kernels: dict[Task, Kernel]
+    steps: list[Step] = field(default_factory=list)
+    timers: Iterator[int] = field(default_factory=itertools.count)
+    extern_buffers: dict[int, int] = field(default_factory=dict)
+
+
+class _Writer:
+    """Of one function that takes a call. It uses the symbols `own`, of all that a call has."""
+
     def __init__(
         self,
-        scheduler: Scheduler,
-        kernels: dict[Task, Kernel],
+        library: _Library,
         symbols: Sequence[Symbol],
-        timed: bool,
+        own: Sequence[Symbol],
+        timed: bool = False,
     ) -> None:
-        self.scheduler, self.kernels, self.symbols, self.timed = scheduler, kernels, symbols, timed
-        self.body = host_body(symbols)
-        self.steps: list[Step] = []
-        self.timers = itertools.count()
-        self.extern_buffers: dict[int, int] = {}
+        self.library, self.symbols, self.own, self.timed = library, symbols, set(own), timed
+        self.body = _reading_sizes(symbols, self.own)
         self.needs: dict[tuple[Size, Size], None] = {}
         """The bytes that some node needs for transients, and above those for each thread."""
 
-    def finish(self, name: str) -> tuple[Function, Function]:
-        """The entry point, and the function that gives the size of its workspace."""
+    def finish(self) -> Body:
         self.body.add(loops.Return(0))
-        sizing = host_body(self.symbols)
+        return self.body
+
+    def sizing(self) -> Body:
+        """Gives the size of the workspace."""
+        sizing = _reading_sizes(self.symbols, self.own)
         threads = sizing.let(intrinsic("docc_threads", CALL, dtype=int64), "threads")
         most = sizing.variable(index(0), "bytes")
         for top, scratch in self.needs:
             if (least := span(top + scratch)[0]) > _TOO_LARGE:
                 raise OutOfMemoryError(f"cannot allocate {least} bytes for a workspace")
             if not isinstance(top + scratch, int):
-                with sizing.when(_unwrapped(top + scratch) > _TOO_LARGE):
+                with sizing.when(as_float(top + scratch) > _TOO_LARGE):
                     sizing.add(loops.Return(_TOO_LARGE))
             sizing.assign(most, op("max", most, index(top) + threads * index(scratch)))
         sizing.add(loops.Return(most))
-        return (
-            self.body.function(name, [CALL], "entry", int32),
-            sizing.function(f"{name}_workspace", [CALL], "entry", int64),
-        )
+        return sizing
 
     def write(self, sdfg: SDFG, arguments: Mapping[str, Expr], base: Size) -> None:
         """The transients of `sdfg` lie from `base` bytes into the workspace."""
-        plan = plan_memory(sdfg)
-        addresses = {c.name: arguments[c.name] for c in sdfg.arguments}
-        for name, offset in plan.offsets.items():
-            addresses[name] = intrinsic("docc_transient", CALL, base + offset)
+        # An update is begun in the batch that saves what it will overwrite.
+        counts = {memlets(undo.value)[0].container: n for n, undo in enumerate(sdfg.undo, 1)}
         waiting: list[Launch] = []
-        for node, top in zip(sdfg.body, plan.tops, strict=True):
-            frame = _Frame(sdfg, addresses, base + top)
+        for node, frame in zip(sdfg.body, _frames(sdfg, arguments, base), strict=False):
             self.needs[frame.top, 0] = None
-            if isinstance(node, Map | Library):
-                waiting += self._launches(frame, [node])
-            else:
+            if not isinstance(node, Map | Library):
                 self._launch(waiting)
                 waiting = []
                 self._control(frame, node)
+            elif not sdfg.containers[node.target.container].reuses or getattr(node, "update", None):
+                waiting += self._launches(frame, [node])
+                if node.target.container in counts:
+                    self.body.call("docc_note_updates", CALL, counts[node.target.container])
         self._launch(waiting)
+
+    def write_undo(self, sdfg: SDFG, arguments: Mapping[str, Expr]) -> None:
+        """From the last update that was begun to the first. A fault stops none of them."""
+        frames = _frames(sdfg, arguments, 0)[len(sdfg.body) :]
+        for number in reversed(range(len(sdfg.undo))):
+            with self.body.when(intrinsic("docc_updates", CALL, dtype=int64) > number):
+                if launches := self._launches(frames[number], [sdfg.undo[number]]):
+                    self._check(self.library.scheduler.launch(self.body, launches), _LAST_FAULT)
 
     def _control(self, frame: _Frame, node: Extern | Native | Branch | Loop) -> None:
         def nested(which: int) -> None:
@@ -181,20 +222,20 @@ class _Entry:
             self.write(inner, {c.name: frame.addresses[name] for c, name in passed}, frame.top)
 
         def flag(name: str) -> Expr:
-            return self.scheduler.flag(self.body, frame.addresses[name])
+            return self.library.scheduler.flag(self.body, frame.addresses[name])
 
         match node:
             case Extern():
                 buffers = [frame.addresses[name] for name in (*node.reads, *node.writes)]
-                self.extern_buffers[node.index] = len(buffers)
-                self.steps.append(Step(frame.sdfg, node, None))
+                self.library.extern_buffers[node.index] = len(buffers)
+                self._note(Step(frame.sdfg, node, None))
                 self._check(
                     intrinsic("docc_extern", CALL, node.index, *buffers or [index(0)], dtype=int32)
                 )
             case Native():
                 buffers = [frame.addresses[name] for name in (*node.reads, *node.writes)]
-                self.steps.append(Step(frame.sdfg, node, None))
-                timer, name = next(self.timers) if self.timed else -1, Handle(node.name, "")
+                self._note(Step(frame.sdfg, node, None))
+                timer, name = next(self.library.timers) if self.timed else -1, Handle(node.name, "")
                 self._check(intrinsic("docc_native", CALL, timer, name, *buffers, dtype=int32))
             case Branch():
                 with self.body.when(flag(node.reads[0])):
@@ -212,27 +253,34 @@ class _Entry:
 
     def _launch(self, launches: Sequence[Launch]) -> None:
         if launches:
-            self._check(self.scheduler.launch(self.body, launches))
+            self._check(self.library.scheduler.launch(self.body, launches))
 
     def _launches(self, frame: _Frame, nodes: Sequence[Map | Library]) -> list[Launch]:
         return [self._launch_of(frame, node) for node in nodes if 0 not in node.shape]
 
     def _launch_of(self, frame: _Frame, node: Map | Library) -> Launch:
         task, names, symbols = task_of(node, frame.sdfg.containers)
-        if task not in self.kernels:
+        kernels = self.library.kernels
+        if task not in kernels:
             kind = type(node.operation).__name__.lower() if isinstance(node, Library) else "map"
-            kernel = self.scheduler.kernel(task, f"{kind}_{len(self.kernels)}")
+            kernel = self.library.scheduler.kernel(task, f"{kind}_{len(kernels)}")
             function = replace(kernel.function, comment=print_node(task.node))
-            self.kernels[task] = replace(kernel, function=function)
-        kernel = with_symbols(self.kernels[task], dict(zip(task.symbols, symbols, strict=True)))
+            kernels[task] = replace(kernel, function=function)
+        kernel = with_symbols(kernels[task], dict(zip(task.symbols, symbols, strict=True)))
         self.needs[frame.top, kernel.scratch] = None
-        self.steps.append(Step(frame.sdfg, node, kernel.function))
+        self._note(Step(frame.sdfg, node, kernel.function))
         arguments: tuple[Expr | Symbol, ...] = (*(frame.addresses[n] for n in names), *symbols)
-        return Launch(kernel, arguments, frame.top, next(self.timers) if self.timed else None)
+        return Launch(
+            kernel, arguments, frame.top, next(self.library.timers) if self.timed else None
+        )
 
-    def _check(self, call: Expr) -> None:
+    def _note(self, step: Step) -> None:
+        if self.timed:
+            self.library.steps.append(step)
+
+    def _check(self, call: Expr, tolerated: int = 0) -> None:
         status = self.body.let(call, "status")
-        with self.body.when(op("ne", status, 0)):
+        with self.body.when(status > tolerated if tolerated else op("ne", status, 0)):
             self.body.add(loops.Return(status))
 
 
@@ -248,3 +296,13 @@ class _Frame:
             Map(field.axes, self.sdfg.containers[name].at(*positions(field.axes)), field.value)
             for field, name in zip(fields, targets, strict=False)
         ]
+
+
+def _frames(sdfg: SDFG, arguments: Mapping[str, Expr], base: Size) -> list[_Frame]:
+    """One for each node of the body, and then of `undo`."""
+    assert sdfg.memory is not None
+    addresses = dict(arguments)
+    for name, offset in sdfg.memory.offsets.items():
+        addresses[name] = intrinsic("docc_transient", CALL, base + offset)
+    addresses |= {c.name: arguments[c.reuses] for c in sdfg.containers.values() if c.reuses}
+    return [_Frame(sdfg, addresses, base + top) for top in sdfg.memory.tops]

@@ -1,4 +1,4 @@
-"""From an SDFG to a library in the cache."""
+"""From a model to a library in the cache."""
 
 from __future__ import annotations
 
@@ -8,38 +8,30 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from docc.codegen.host import Module, generate_module
 from docc.compiler.cache import Files, cached
 from docc.compiler.debug import Debugger
 from docc.compiler.keys import digest
-from docc.compiler.natives import native_units
+from docc.compiler.linking import native_units, runtime_units
 from docc.compiler.options import Options
 from docc.compiler.progress import progress, stage
-from docc.compiler.toolchain import Unit
+from docc.compiler.tables import write_tables
 from docc.errors import DoccWarning
+from docc.model import Model
 from docc.passes import implement
 from docc.passes.implement import Chooser, Plan, Site
-from docc.passes.pipeline import Observer, run_passes, standard_pipeline
-from docc.passes.prepare import recipe, split_prepare
+from docc.passes.pipeline import Observer, pipeline, run_passes
+from docc.passes.prepare import recipe
 from docc.plugins.registry import registry
 from docc.plugins.target import Target
-from docc.runtime.program import Program
+from docc.runtime.launcher import Launcher
+from docc.runtime.manifest import Manifest
 from docc.runtime.signature import Packed, Signature
 from docc.sdfg import SDFG, verify
 from docc.sdfg.symbolic import hint
 
 _log = logging.getLogger("docc")
-
-
-class Linked(Protocol):
-    """C that goes into a library beside the generated code, such as the runtime of an export."""
-
-    def fingerprint(self) -> str:
-        """All that the units depend on, apart from the SDFG and the target."""
-
-    def units(self, signature: Signature) -> Sequence[Unit]: ...
 
 
 @dataclass(frozen=True)
@@ -62,40 +54,46 @@ class Compiled:
     def source(self) -> str:
         return self.files["source.txt"].decode()
 
-    def load(self) -> Program:
-        return self.target.load(self.library, self.signature)
+    def load(self, device_index: int = 0) -> Launcher:
+        return Launcher(self.library, self.signature, device_index)
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """An SDFG after all passes, split in its two entry points, and their loop IR."""
+    """A model after all passes, and its loop IR."""
 
-    whole: SDFG
-    run: SDFG
-    packers: Sequence[SDFG]
+    model: Model
     module: Module
 
     @property
     def listing(self) -> str:
-        return "\n".join(map(repr, (self.run, *self.packers)))
+        return "\n".join(repr(entry.sdfg) for entry in self.model.entries)
 
 
-def compile_sdfg(
-    sdfg: SDFG, target: Target, options: Options | None = None, linked: Sequence[Linked] = ()
+def compile_sdfg(sdfg: SDFG, target: Target, options: Options | None = None) -> Compiled:
+    """For a caller that launches the library on buffers of its own."""
+    return compile_model(Model.of(sdfg), target, options, None)
+
+
+def compile_model(
+    model: Model, target: Target, options: Options | None, description: Manifest | None
 ) -> Compiled:
-    """Build the SDFG for `target`, unless the cache has it. Weights play no part in either."""
+    """Build the model for `target`, unless the cache has it. Weights play no part in either.
+
+    With the model's `description`, the library checks calls and can own weights and sessions.
+    """
     options = options or Options()
-    fingerprints = [target.fingerprint(), *(extra.fingerprint() for extra in linked)]
-    key = digest(repr(sdfg), repr(options), target.name, *fingerprints)
-    debugger = Debugger(f"{sdfg.name}-{key[:8]}")
+    identity = description["model_id"] if description else repr(model.entries[0].sdfg)
+    key = digest(identity, repr(options), target.name, target.fingerprint())
+    debugger = Debugger(f"{model.name}-{key[:8]}")
 
     def fill(draft: Path) -> None:
-        _build(_lower(sdfg, target, options, debugger), target, linked, draft)
+        _build(_lower(model, target, options, debugger), target, description, draft)
 
-    with progress(f"compiling {sdfg.name}", "waiting for the cache"):
+    with progress(f"compiling {model.name}", "waiting for the cache"):
         compiled = _opened(target, *cached(key, fill))
         if debugger.dumps and compiled.cache_hit:
-            _lower(sdfg, target, options, debugger)
+            _lower(model, target, options, debugger)
     if debugger.dumps:
         debugger.finish(compiled.source)
     return compiled
@@ -108,27 +106,28 @@ def compile_for_report(sdfg: SDFG, target: Target, options: Options) -> tuple[Co
     the hints of their symbols. Nothing kept in one could describe this graph in particular.
     """
     with progress(f"compiling {sdfg.name}", ""):
-        lowered = _lower(sdfg, target, options, Debugger(sdfg.name, may_dump=False))
+        lowered = _lower(Model.of(sdfg), target, options, Debugger(sdfg.name, may_dump=False))
         hints = [symbol.hint for symbol in sdfg.symbols]
         key = digest("lowered", lowered.listing, repr(hints), target.name, target.fingerprint())
-        entry = cached(key, lambda draft: _build(lowered, target, (), draft))
+        entry = cached(key, lambda draft: _build(lowered, target, None, draft))
     return _opened(target, *entry), lowered
 
 
-def _lower(sdfg: SDFG, target: Target, options: Options, debugger: Debugger) -> Lowered:
+def _lower(model: Model, target: Target, options: Options, debugger: Debugger) -> Lowered:
     def observe(name: str, result: SDFG, seconds: float) -> None:
-        _log.debug("%s: %s took %.3f s", sdfg.name, name, seconds)
+        _log.debug("%s: %s took %.3f s", result.name, name, seconds)
         stage(f"optimising, after {name}")
         debugger.after_pass(name, result)
         registry().call("docc_after_pass", target, name=name, sdfg=result, seconds=seconds)
 
+    def optimised(sdfg: SDFG) -> SDFG:
+        verify(sdfg)
+        debugger.after_pass("imported", sdfg)
+        return optimise(sdfg, target, options.math == "fast", choose, observe)
+
     stage("optimising")
-    verify(sdfg)
-    debugger.after_pass("imported", sdfg)
     choose = _tuner(target, options) if options.tune else implement.cheapest
-    optimised = optimise(sdfg, target, options.math == "fast", choose, observe)
-    stage("scheduling kernels")
-    lowered = _scheduled(optimised, target)
+    lowered = _scheduled(model.with_sdfgs(optimised), target)
     if debugger.dumps:
         debugger.dump("run-and-prepare.txt", lowered.listing)
     stage(f"building {len({step.function for step in lowered.module.steps} - {None})} kernels")
@@ -145,7 +144,7 @@ def _tuner(target: Target, options: Options) -> Chooser:
     def build_trial(sdfg: SDFG, choose: Chooser, way: str) -> Compiled:
         def fill(draft: Path) -> None:
             result = optimise(sdfg, target, options.math == "fast", choose, lambda *_: None)
-            _build(_scheduled(result, target), target, (), draft)
+            _build(_scheduled(Model.of(result), target), target, None, draft)
 
         key = digest(repr(sdfg), options.math, way, target.name, target.fingerprint())
         return _opened(target, *cached(key, fill))
@@ -167,32 +166,40 @@ def optimise(
     def implement_library_nodes(sdfg: SDFG) -> SDFG:
         return implement.implement_library_nodes(sdfg, planner, choose, fast_math)
 
-    passes = target.pipeline(standard_pipeline(implement_library_nodes, fast_math))
-    return run_passes(sdfg, passes, observe)
+    return run_passes(sdfg, pipeline(implement_library_nodes, target.pipeline, fast_math), observe)
 
 
-def _scheduled(sdfg: SDFG, target: Target) -> Lowered:
-    run, packers = split_prepare(sdfg)
-    return Lowered(sdfg, run, packers, generate_module(run, packers, target.scheduler(run.symbols)))
+def _scheduled(model: Model, target: Target) -> Lowered:
+    stage("scheduling kernels")
+    return Lowered(model, generate_module(model, target.scheduler(model.symbols)))
 
 
-def _build(lowered: Lowered, target: Target, linked: Sequence[Linked], folder: Path) -> None:
-    sdfg, run, packers, module = lowered.whole, lowered.run, lowered.packers, lowered.module
-    inputs = {container.name: position for position, container in enumerate(sdfg.inputs)}
-    packed = tuple(
-        Packed(
-            hint(packer.outputs[0].bytes),
-            tuple(inputs[container.name] for container in packer.inputs),
-            digest(recipe(packer), target.name, target.fingerprint()),
+def _build(lowered: Lowered, target: Target, description: Manifest | None, folder: Path) -> None:
+    model = lowered.model
+    recipes = [digest(recipe(p), target.name, target.fingerprint()) for _, p in model.slots.packers]
+    tables = None
+    if description is not None:
+        tables = write_tables(
+            model, description, digest(description["model_id"], lowered.listing, *recipes)
         )
-        for packer in packers
+    linked = [*runtime_units(tables, target), *native_units(model, target)]
+    source = target.build(lowered.module, folder / "library.so", linked)
+    (folder / "signature.json").write_text(
+        json.dumps(asdict(_signature(lowered, recipes))), "utf-8"
     )
-    read = {name for node in run.body for name in node.reads}
-    unused = tuple(position for name, position in inputs.items() if name not in read)
-    signature = Signature(packed, unused, module.kernels, module.extern_buffers)
-    units = [unit for extra in linked for unit in extra.units(signature)]
-    units += native_units(sdfg, target)
-    source = target.build(module, folder / "library.so", units)
-    (folder / "signature.json").write_text(json.dumps(asdict(signature)), "utf-8")
     (folder / "sdfg.txt").write_text(lowered.listing, "utf-8")
     (folder / "source.txt").write_text(source, "utf-8")
+
+
+def _signature(lowered: Lowered, recipes: Sequence[str]) -> Signature:
+    sdfg, slots, module = lowered.model.entries[0].sdfg, lowered.model.slots, lowered.module
+    places = slots.of[0]
+    packed = tuple(
+        Packed(hint(packer.outputs[0].bytes), tuple(places[c.name] for c in packer.inputs), text)
+        for (entry, packer), text in zip(slots.packers, recipes, strict=True)
+        if entry == 0
+    )
+    read = {name for node in sdfg.body for name in node.reads}
+    unused = tuple(places[c.name] for c in sdfg.inputs if c.name not in read)
+    in_place = tuple((places[c.name], places[c.reuses]) for c in sdfg.outputs if c.reuses)
+    return Signature(packed, unused, in_place, module.kernels, module.extern_buffers)

@@ -66,7 +66,8 @@ def _statements(sdfg: SDFG, scope: str) -> Iterator[str]:
     ids = {name: f"{scope}_c{n}" for n, name in enumerate(sdfg.containers)}
     for name, container in sdfg.containers.items():
         label = _quoted(name, f"{container.dtype}{list(container.shape)}")
-        style = {Role.TRANSIENT: "solid", Role.PARAMETER: "dashed"}.get(container.role, "bold")
+        style = "dashed" if container.role.is_weight else "bold"
+        style = "solid" if container.role is Role.TRANSIENT else style
         yield f"{ids[name]} [label={label} style={style}]"
     for position, node in enumerate(sdfg.body):
         box = f"{scope}_n{position}"

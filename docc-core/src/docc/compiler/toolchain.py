@@ -12,6 +12,8 @@ from pathlib import Path
 
 from docc.codegen import INCLUDE
 from docc.compiler import processes
+from docc.compiler.cache import cached
+from docc.compiler.keys import digest
 from docc.errors import CompilerError
 
 _PREFERENCE = ("clang", *(f"clang-{version}" for version in range(24, 13, -1)), "gcc", "cc")
@@ -30,6 +32,8 @@ class Unit:
 
     text: str
     flags: tuple[str, ...]
+    is_common: bool = False
+    """Whether it reads only docc's own files, and so many libraries have it that it is cached."""
 
 
 @dataclass(frozen=True)
@@ -60,18 +64,26 @@ class Toolchain:
     def build(self, units: Sequence[Unit], library: Path, link_flags: Sequence[str] = ()) -> None:
         """Compile the units at the same time, and link them into a shared library."""
         folder = library.parent
-        sources = [folder / f"unit{n}.c" for n in range(len(units))]
-        objects = [source.with_suffix(".o") for source in sources]
+        objects = [folder / f"unit{n}.o" for n in range(len(units))]
 
         def compile_unit(n: int) -> None:
-            sources[n].write_text(units[n].text, "utf-8", "surrogateescape")
-            flags = (*_FLAGS, *_MEANING, *units[n].flags)
-            self._run(*flags, "-x", "c", "-c", sources[n], "-o", objects[n], scratch=folder)
+            if units[n].is_common:
+                key = "object-" + digest(repr((self.command, self.macros(), units[n])))
+                files, _ = cached(key, lambda draft: self._compile(units[n], draft / "unit.o"))
+                objects[n].write_bytes(files["unit.o"])
+            else:
+                self._compile(units[n], objects[n])
 
         processes.in_parallel(compile_unit, range(len(units)))
         self._run("-shared", *objects, "-o", library, *link_flags, "-lm", scratch=folder)
-        for file in (*sources, *objects):
+        for file in objects:
             file.unlink()
+
+    def _compile(self, unit: Unit, made: Path) -> None:
+        (source := made.with_suffix(".c")).write_text(unit.text, "utf-8", "surrogateescape")
+        flags = (*_FLAGS, *_MEANING, *unit.flags)
+        self._run(*flags, "-x", "c", "-c", source, "-o", made, scratch=made.parent)
+        source.unlink()
 
     def _run(self, *arguments: str | Path, scratch: Path | None = None) -> str:
         command = [*self.command, *map(str, arguments)]

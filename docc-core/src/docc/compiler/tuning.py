@@ -57,19 +57,19 @@ class Tuner:
             return cheapest(site, [plan for plan in plans if plan.name == name] or plans)
 
         compiled = self._build(sdfg, insist, name)
-        program, evicting = compiled.load(), np.ones(_EVICTING_BYTES, np.uint8)
+        launcher, evicting = compiled.load(), np.ones(_EVICTING_BYTES, np.uint8)
         arrays = [_ones(container) for container in sdfg.arguments]
         sizes = [*(array.nbytes for array in arrays), *(p.bytes for p in compiled.signature.packed)]
-        buffers = [program.allocate(size) for size in sizes]
+        buffers = [launcher.allocate(size) for size in sizes]
         addresses = [buffer.address for buffer in buffers]
         for address, array in zip(addresses, arrays, strict=False):
-            program.copy_in(address, array)
-        program.prepare(addresses, self._threads)
+            launcher.copy_in(address, array)
+        launcher.prepare(addresses, self._threads)
         times = []
         for _ in range(_TRIES):
             evicting.max()
             started = time.perf_counter()
-            program.run(addresses, [symbol.hint for symbol in sdfg.symbols], self._threads)
+            launcher.run(addresses, [symbol.hint for symbol in sdfg.symbols], self._threads)
             times.append(time.perf_counter() - started)
         return min(times)
 

@@ -19,10 +19,8 @@ from docc.plugins import Target
 
 if TYPE_CHECKING:
     from docc.codegen.host import Module, Scheduler
-    from docc.gpu.program import DeviceProgram
     from docc.passes.implement import Plan, Site
     from docc.passes.pipeline import Pass
-    from docc.runtime.signature import Signature
     from docc.sdfg.symbolic import Symbol
 
 INCLUDE = Path(__file__).with_name("include")
@@ -109,8 +107,3 @@ class GpuTarget(Target):
         from docc.gpu.build import build
 
         return build(module, library, linked, self)
-
-    def load(self, library: bytes, signature: Signature) -> DeviceProgram:
-        from docc.gpu.program import DeviceProgram
-
-        return DeviceProgram(library, signature)

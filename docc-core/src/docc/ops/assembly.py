@@ -10,6 +10,7 @@ from docc.errors import GraphError
 from docc.ops.creation import scalar
 from docc.ops.pointwise import converted
 from docc.ops.promotion import promote_types
+from docc.ops.scattering import is_changing, updated
 from docc.ops.tensor import Scalar, Tensor, differ, replaced
 from docc.ops.views import expand, position_in, slice_bounds, unsqueeze
 from docc.sdfg import Map
@@ -101,6 +102,8 @@ def slice_scatter(
     part = expand(part, replaced(x.shape, dim, length))
     if part.shape == x.shape:
         return converted(part, x.dtype)
+    if is_changing(x):
+        return updated(x, lambda *at: replaced(at, dim, first + at[dim] * step), part)
 
     def element(*at: Size) -> Expr:
         offset = at[dim] - first
@@ -113,6 +116,8 @@ def slice_scatter(
 def select_scatter(x: Tensor, part: Tensor, dim: int, position: Size) -> Tensor:
     dim = x.dim(dim)
     place, part = position_in(x.shape[dim], position), expand(part, replaced(x.shape, dim))
+    if is_changing(x):
+        return updated(x, lambda *at: (*at[:dim], place, *at[dim:]), part)
     return x.map(
         x.shape, lambda *at: _patched(x, at, equal(at[dim], place), part.at(*replaced(at, dim)))
     )

@@ -18,7 +18,7 @@ from docc.ops.views import expand, narrow, permute, reshape, storage_order, stri
 from docc.sdfg import Map, Shape
 from docc.sdfg.dtypes import boolean, int64
 from docc.sdfg.nodes import axes_of, positions
-from docc.sdfg.scalar import Expr, cast, const, equal, guarded, index, lookup, op, select
+from docc.sdfg.scalar import Expr, Memlet, cast, const, equal, guarded, index, lookup, op, select
 from docc.sdfg.strides import dense_strides, flatten, unflatten
 from docc.sdfg.symbolic import Size, volume
 
@@ -43,6 +43,8 @@ def updated(
         return _averaged(x, places, values, include_self)
     dtype = x.dtype if how == "set" else x.dtype.arithmetic
     result, axes = x.graph.store(converted(x, dtype).field), axes_of(values.shape)
+    if is_changing(x):
+        x.graph.changing.add(result.name)
     target = result.at(*places(*positions(axes)))
     if not include_self and how != "set":
         lowest, highest = dtype.limits
@@ -50,6 +52,11 @@ def updated(
         x.graph.add(Map(axes, target, const(neutral, dtype), "set"))
     x.graph.add(Map(axes, target, cast(values.at(*positions(axes)), dtype), how))
     return x.view(x.shape, result.at) if dtype is x.dtype else x.map(x.shape, result.at)
+
+
+def is_changing(x: Tensor) -> bool:
+    """Whether an update of `x` is likely to be done in place."""
+    return isinstance(x.field.value, Memlet) and x.field.value.container in x.graph.changing
 
 
 def _averaged(x: Tensor, places: Places, values: Tensor, include_self: bool) -> Tensor:

@@ -10,31 +10,28 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import replace
 
 from docc.runtime.memory import ALIGNMENT
-from docc.sdfg.nodes import SDFG, Role
+from docc.sdfg.nodes import SDFG, MemoryPlan, Role
 from docc.sdfg.symbolic import Size, larger, round_up, terms
 
 
-@dataclass(frozen=True)
-class MemoryPlan:
-    """In bytes from the start of the workspace."""
-
-    offsets: dict[str, Size]
-    tops: list[Size]
-    """For each node, where the transients that live during it end. The rest is its own to use."""
+def plan_memory(sdfg: SDFG) -> SDFG:
+    return replace(sdfg, memory=_plan(sdfg), packers=tuple(map(plan_memory, sdfg.packers)))
 
 
-def plan_memory(sdfg: SDFG) -> MemoryPlan:
+def _plan(sdfg: SDFG) -> MemoryPlan:
     lives = _lifetimes(sdfg)
     areas: dict[Size, dict[str, int]] = defaultdict(dict)
     for container in sdfg.having(Role.TRANSIENT):
+        if container.reuses:
+            continue
         size = round_up(larger(container.bytes, 0), ALIGNMENT)
         count = math.gcd(*terms(size).values()) or 1
         areas[size // count][container.name] = count
     offsets: dict[str, Size] = {}
-    tops: list[Size] = [0] * len(sdfg.body)
+    tops: list[Size] = [0] * (len(sdfg.body) + len(sdfg.undo))
     base: Size = 0
     for unit, counts in areas.items():
         ends: dict[int, int] = defaultdict(int)
@@ -51,7 +48,7 @@ def plan_memory(sdfg: SDFG) -> MemoryPlan:
 
 def _lifetimes(sdfg: SDFG) -> dict[str, range]:
     lives: dict[str, range] = {}
-    for position, node in enumerate(sdfg.body):
+    for position, node in enumerate((*sdfg.body, *sdfg.undo)):
         for name in (*node.reads, *node.writes):
             lives[name] = range(lives[name].start if name in lives else position, position + 1)
     return lives

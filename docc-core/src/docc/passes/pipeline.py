@@ -10,8 +10,11 @@ from docc.passes.attention import recognise_attention
 from docc.passes.concatenation import fuse_concatenations
 from docc.passes.epilogues import fuse_epilogues
 from docc.passes.fast_math import fold_scales, skip_rounding
+from docc.passes.in_place import expose_updates, update_in_place
 from docc.passes.inline import fuse_pointwise, fuse_reductions
 from docc.passes.layout import choose_layouts
+from docc.passes.memory import plan_memory
+from docc.passes.prepare import split_prepare
 from docc.passes.simplify import remove_dead_nodes, share_equal_nodes
 from docc.sdfg.nodes import SDFG, Call
 
@@ -20,9 +23,13 @@ Observer = Callable[[str, SDFG, float], None]
 """Is given a pass's name, its result and the seconds that it took."""
 
 
-def standard_pipeline(implement_library_nodes: Pass, fast_math: bool) -> list[Pass]:
-    """`split_prepare` and `plan_memory` follow, during code generation."""
-    passes = [
+def pipeline(
+    implement_library_nodes: Pass, for_target: Callable[[list[Pass]], list[Pass]], fast_math: bool
+) -> list[Pass]:
+    """All that happens to an SDFG between the front end and the scheduling of its kernels."""
+    optimising = [
+        remove_dead_nodes,
+        expose_updates,
         remove_dead_nodes,
         share_equal_nodes,
         fuse_pointwise,
@@ -42,13 +49,19 @@ def standard_pipeline(implement_library_nodes: Pass, fast_math: bool) -> list[Pa
         choose_layouts,
     ]
     inexact = (recognise_attention, fold_scales, skip_rounding)
-    return [step for step in passes if fast_math or step not in inexact]
+    return [
+        *for_target([step for step in optimising if fast_math or step not in inexact]),
+        update_in_place,
+        split_prepare,
+        plan_memory,
+    ]
 
 
 def run_passes(sdfg: SDFG, passes: Sequence[Pass], observe: Observer) -> SDFG:
     for step in passes:
         started = time.perf_counter()
-        sdfg = _everywhere(step, sdfg)
+        # A library has one `prepare`, which serves the outermost graph.
+        sdfg = step(sdfg) if step is split_prepare else _everywhere(step, sdfg)
         observe(step.__name__, sdfg, time.perf_counter() - started)
     return sdfg
 

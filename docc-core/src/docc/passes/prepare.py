@@ -5,7 +5,7 @@
 becomes
 
     packer:  output t = sqrt(p)
-    run:     parameter t; y = x + t
+    run:     packed t; y = x + t
 
 Each packed container has a packer of its own, so that a caller who already holds one can skip it.
 """
@@ -19,18 +19,19 @@ from docc.passes.usage import Usage, constants
 from docc.sdfg.nodes import SDFG, Role
 
 
-def split_prepare(sdfg: SDFG) -> tuple[SDFG, list[SDFG]]:
-    """The SDFG of `run`, and the packers."""
+def split_prepare(sdfg: SDFG) -> SDFG:
     ahead = constants(sdfg) - {container.name for container in sdfg.inputs}
     body = [node for node in sdfg.body if not ahead.intersection(node.writes)]
-    packed = dict.fromkeys(name for node in body for name in node.reads if name in ahead)
+    packed = dict.fromkeys(
+        name for node in (*body, *sdfg.undo) for name in node.reads if name in ahead
+    )
     containers = {
-        name: replace(container, role=Role.PARAMETER) if name in packed else container
+        name: replace(container, role=Role.PACKED) if name in packed else container
         for name, container in sdfg.containers.items()
     }
     usage = Usage(sdfg)
-    run = replace(sdfg, containers=containers).with_body(body)
-    return run, [_packer(usage, name) for name in packed]
+    packers = tuple(_packer(usage, name) for name in packed)
+    return replace(sdfg, containers=containers, packers=packers).with_body(body)
 
 
 def _packer(usage: Usage, output: str) -> SDFG:

@@ -30,6 +30,14 @@ class Usage:
         self.writers: dict[str, set[int]] = defaultdict(set)
         for position, node in enumerate(sdfg.body):
             self.put(position, node)
+        # For each container in memory that is updated in place, the position of the last update.
+        inputs = {c.name: c.reuses for c in sdfg.containers.values() if c.reuses}
+        last = {
+            inputs[node.target.container]: position
+            for position, node in enumerate(sdfg.body)
+            if isinstance(node, Map) and node.update and node.target.container in inputs
+        }
+        self._overwritten = last | {name: last.get(root, 0) for name, root in inputs.items()}
 
     def put(self, position: int, node: Node) -> None:
         if position in self.nodes:
@@ -51,10 +59,16 @@ class Usage:
         return self.sdfg.with_body(node for _, node in sorted(self.nodes.items()))
 
     def defines_transient(self, node: Computation) -> bool:
-        """Whether the node alone writes the whole of a transient."""
+        """Whether the node alone writes the whole of a transient, and so may join its readers.
+
+        One that reads what is about to be updated in place must stay where it is.
+        """
         container = self.sdfg.containers[node.target.container]
-        alone = len(self.writers[container.name]) == 1
-        return alone and container.role is Role.TRANSIENT and not getattr(node, "update", None)
+        writers = self.writers[container.name]
+        if len(writers) != 1 or container.role is not Role.TRANSIENT:
+            return False
+        stays = any(min(writers) < self._overwritten.get(name, 0) for name in node.reads)
+        return not stays and not getattr(node, "update", None)
 
     def defines_in_order(self, node: Computation) -> bool:
         """Whether, besides that, its axes are the container's own."""

@@ -11,8 +11,6 @@ if TYPE_CHECKING:
     from docc.codegen.host import Module, Scheduler
     from docc.compiler.toolchain import Unit
     from docc.passes.pipeline import Pass
-    from docc.runtime.program import Program
-    from docc.runtime.signature import Signature
     from docc.sdfg.symbolic import Symbol
 
 
@@ -51,11 +49,7 @@ class Target(ABC):
     def build(self, module: Module, library: Path, linked: Sequence[Unit]) -> str:
         """Write the shared library, and give its source. The device need not be present.
 
-        `linked` is host code that must go into it too. The library's folder is empty, and may hold
+        `linked` is host code that must go into it too, such as docc's runtime.
+        The library's folder is empty, and may hold
         intermediate files.
         """
-
-    def load(self, library: bytes, signature: Signature) -> Program:
-        from docc.runtime.program import Program
-
-        return Program(library, signature)

@@ -14,7 +14,7 @@ import numpy as np
 
 from docc.compiler import Options, compile_sdfg
 from docc.plugins import Target
-from docc.runtime.program import Program
+from docc.runtime.launcher import Launcher
 from docc.sdfg import SDFG, Field, Graph, Role
 from docc.sdfg.dtypes import DType, float32
 from docc.sdfg.operations import Matmul
@@ -43,8 +43,8 @@ class Machine:
         if dtype not in self._peaks:
             side = _CPU_SIDE if self._target.device == "cpu" else _GPU_SIDE
             sdfg = _arithmetic(dtype, side)
-            with self._loaded(sdfg) as (program, addresses):
-                first, *others = self._fastest(program, addresses, [], _RUNS)
+            with self._loaded(sdfg) as (launcher, addresses):
+                first, *others = self._fastest(launcher, addresses, [], _RUNS)
             rates = _POLYNOMIAL_FMAS * side**2 / first, side**3 / sum(others)
             self._peaks[dtype] = 2 * max(rates)
         return self._peaks[dtype]
@@ -66,40 +66,42 @@ class Machine:
     def _bandwidths(self) -> dict[int, float]:
         """The better of reading a block, and of copying one half of it to the other."""
         sdfg, rates = _streams(), {}
-        program = compile_sdfg(sdfg, self._target, self._options).load()
-        block, sums = (program.allocate(WORKING_SETS[-1] // share) for share in (1, _ROW))
+        launcher = compile_sdfg(sdfg, self._target, self._options).load()
+        block, sums = (launcher.allocate(WORKING_SETS[-1] // share) for share in (1, _ROW))
         piece = np.ones(WORKING_SETS[0], np.uint8)
-        for start in range(0, block.size, piece.nbytes):
-            program.copy_in(block.address + start, piece)
+        for start in range(0, WORKING_SETS[-1], piece.nbytes):
+            launcher.copy_in(block.address + start, piece)
         for size in WORKING_SETS:
             targets = [sums.address] * 2 + [block.address + size // 2] * 2
             rows = size // (2 * _ROW * float32.bytes)
             runs = max(3, min(_RUNS, WORKING_SETS[-1] // size))
-            times = self._fastest(program, [block.address] * 4 + targets, [rows], runs)
+            times = self._fastest(launcher, [block.address] * 4 + targets, [rows], runs)
             rates[size] = size / min(times)
         return rates
 
     @contextmanager
-    def _loaded(self, sdfg: SDFG) -> Iterator[tuple[Program, list[int]]]:
-        """The program, and buffers for it that hold ones."""
+    def _loaded(self, sdfg: SDFG) -> Iterator[tuple[Launcher, list[int]]]:
+        """The launcher, and buffers for it that hold ones."""
         compiled = compile_sdfg(sdfg, self._target, self._options)
-        program = compiled.load()
+        launcher = compiled.load()
         sizes = [hint(container.bytes) for container in sdfg.arguments]
-        buffers = [program.allocate(x) for x in sizes + [p.bytes for p in program.signature.packed]]
+        buffers = [
+            launcher.allocate(x) for x in sizes + [p.bytes for p in launcher.signature.packed]
+        ]
         for container, buffer in zip(sdfg.inputs, buffers, strict=False):
-            ones = np.ones(buffer.size // container.dtype.bytes, container.dtype.numpy)
-            program.copy_in(buffer.address, ones)
+            ones = np.ones(hint(container.bytes) // container.dtype.bytes, container.dtype.numpy)
+            launcher.copy_in(buffer.address, ones)
         addresses = [buffer.address for buffer in buffers]
-        program.prepare(addresses, self._threads)
-        yield program, addresses
+        launcher.prepare(addresses, self._threads)
+        yield launcher, addresses
 
     def _fastest(
-        self, program: Program, addresses: Sequence[int], sizes: Sequence[int], runs: int
+        self, launcher: Launcher, addresses: Sequence[int], sizes: Sequence[int], runs: int
     ) -> list[float]:
         """The shortest time of each kernel."""
         samples: list[list[float]] = [[] for _ in range(runs)]
         for seconds in samples:
-            program.run(addresses, sizes, self._threads, seconds=seconds)
+            launcher.run(addresses, sizes, self._threads, seconds=seconds)
         return [max(min(times), 1e-9) for times in zip(*samples, strict=True)]
 
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from docc.codegen.host import Step
 from docc.codegen.loops import with_callees
-from docc.compiler import Compiled, Options
+from docc.compiler import Options
 from docc.compiler.driver import compile_for_report
 from docc.plugins import Target
 from docc.report import work
 from docc.report.machine import Machine
 from docc.report.records import Array, Floor, GraphRecord, Kernel
-from docc.runtime.program import Externs, Program
+from docc.runtime.launcher import Externs, Queue
 from docc.sdfg import SDFG, Call, Extern, Library, Map, Native, Role
 from docc.sdfg.printer import print_node
 from docc.sdfg.symbolic import Symbol, evaluate
@@ -28,20 +28,20 @@ Sizes = Mapping[Symbol, int]
 
 
 class Recorder:
-    """Inside `sample`, each run of its `program` is timed step by step."""
+    """Inside `sample`, each run of its `launcher` is timed step by step."""
 
     def __init__(
         self,
         sdfg: SDFG,
         target: Target,
         options: Options,
-        load: Callable[[Compiled], Program] = Compiled.load,
+        device_index: int = 0,
     ) -> None:
-        self._compiled, self._lowered = compile_for_report(sdfg, target, options)
-        self.target, self.program, self.threads = target, load(self._compiled), 1
-        self._untimed = self.program.run
-        self.program.run = self._run  # type: ignore[assignment, method-assign]
-        self._steps = self._lowered.module.steps
+        self._compiled, lowered = compile_for_report(sdfg, target, options)
+        self.target, self.launcher, self.threads = target, self._compiled.load(device_index), 1
+        self._untimed = self.launcher.run
+        self.launcher.run = self._run  # type: ignore[assignment, method-assign]
+        self._sdfg, self._steps = lowered.model.entries[0].sdfg, lowered.module.steps
         self._sample: list[float] | None = None
         self._samples: list[list[float]] = []
         self._calls: list[Sizes] = []
@@ -67,9 +67,10 @@ class Recorder:
         sizes: Sequence[int],
         threads: int,
         externs: Externs | None = None,
+        queue: Queue | None = None,
     ) -> None:
         if (sample := self._sample) is None:
-            self._untimed(buffers, sizes, threads, externs)
+            self._untimed(buffers, sizes, threads, externs, queue)
             return
         outside: dict[int, float] = {}
 
@@ -80,25 +81,25 @@ class Recorder:
             outside[index] = outside.get(index, 0) + time.perf_counter() - started
 
         seconds: list[float] = []
-        self._untimed(buffers, sizes, threads, externs and timed, seconds)
+        self._untimed(buffers, sizes, threads, externs and timed, queue, seconds)
         timers, self.threads = iter(seconds), threads
         for position, step in enumerate(self._steps):
             node = step.node
             sample[position] += (
                 outside.get(node.index, 0) if isinstance(node, Extern) else next(timers)
             )
-        self._calls.append(dict(zip(self._lowered.run.symbols, sizes, strict=True)))
+        self._calls.append(dict(zip(self._sdfg.symbols, sizes, strict=True)))
 
     @property
     def weight_traffic(self) -> int:
         """The bytes of weights that one call of the model reads here."""
-        run, steps, sizes = self._lowered.run, self._steps, self._calls[-1]
+        run, steps, sizes = self._sdfg, self._steps, self._calls[-1]
         nodes = [s.node for s in steps if s.sdfg is run and isinstance(s.node, Map | Library)]
         return sum(
             size
             for node in nodes
             for name, size in work.traffic(node, run, sizes).items()
-            if run.containers[name].role is Role.PARAMETER
+            if run.containers[name].role.is_weight
         )
 
     def record(
@@ -110,7 +111,7 @@ class Recorder:
         notes: tuple[str, ...] = (),
     ) -> GraphRecord:
         """`all_weights` is the `weight_traffic` of the whole model. `reasons` are the externs'."""
-        run, whole, sizes = self._lowered.run, self._lowered.whole, self._calls[-1]
+        run, sizes = self._sdfg, self._calls[-1]
         arrays = dict(_arrays(run, sizes, {}, ""))
         functions = {match[1]: match[0] for match in _FUNCTION.finditer(self._compiled.source)}
         unconditional = set(map(id, run.body))
@@ -157,9 +158,9 @@ class Recorder:
             kernels,
             inputs,
             outputs,
-            sum(evaluate(c.bytes, sizes) for c in whole.having(Role.PARAMETER)),
-            sum(packed.bytes for packed in self.program.signature.packed),
-            max(self.program.workspace_bytes([*s.values()], self.threads) for s in self._calls),
+            sum(evaluate(c.bytes, sizes) for c in run.having(Role.PARAMETER)),
+            sum(packed.bytes for packed in self.launcher.signature.packed),
+            max(self.launcher.workspace_bytes([*s.values()], self.threads) for s in self._calls),
             notes,
         )
 
@@ -176,9 +177,7 @@ class Recorder:
         for sizes in self._calls:
             touched = work.traffic(node, sdfg, sizes)
             size = sum(touched.values())
-            weights = sum(
-                x for n, x in touched.items() if sdfg.containers[n].role is Role.PARAMETER
-            )
+            weights = sum(x for n, x in touched.items() if sdfg.containers[n].role.is_weight)
             total += size
             memory += max(weights / machine.bandwidth(all_weights), size / machine.bandwidth(size))
         arithmetic = flops and flops / machine.peak(work.multiplied_type(node))
@@ -191,7 +190,7 @@ def _arrays(
     """What each container stands for, in nested SDFGs too. A weight stands for nothing."""
     arrays = dict(passed)
     for name, container in sdfg.containers.items():
-        if name not in arrays and container.role is not Role.PARAMETER:
+        if name not in arrays and not container.role.is_weight:
             shape, strides = (
                 tuple(evaluate(x, sizes) for x in part)
                 for part in (container.shape, container.layout)

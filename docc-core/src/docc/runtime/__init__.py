@@ -1,6 +1,7 @@
 """Loads and runs compiled code. Nothing here needs a compiler or PyTorch."""
 
 from docc.runtime.executor import GraphExecutor
+from docc.runtime.sessions import Entry, Session
 from docc.runtime.timing import BenchmarkResult
 
-__all__ = ["BenchmarkResult", "GraphExecutor"]
+__all__ = ["BenchmarkResult", "Entry", "GraphExecutor", "Session"]

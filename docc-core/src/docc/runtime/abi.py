@@ -1,20 +1,22 @@
-"""The Python side of `include/docc.h`: its structures, and finding a library for a device."""
+"""The Python side of `include/docc_abi.h`: its structures, and finding a library for a device."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import struct
+from collections.abc import Mapping
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_int32, c_int64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 from docc import errors
 from docc.errors import FormatError, TargetError
 from docc.runtime.loader import load_library
-from docc.runtime.manifest import Bundle
+from docc.runtime.manifest import Bundle, crc_of
 
 ABI_VERSION = 1
 MAX_RANK = 16
+ERROR_BYTES = 1024
 
 DTYPES = (
     *("float32", "float64", "float16", "bfloat16"),
@@ -72,11 +74,45 @@ class Api(ctypes.Structure):
     )
 
 
+class Request(ctypes.Structure):
+    _fields_ = (
+        ("entry", c_int64),
+        ("by_name", c_int64),
+        ("inputs", POINTER(Tensor)),
+        ("input_count", c_int64),
+        ("outputs", POINTER(Tensor)),
+        ("output_count", c_int64),
+    )
+
+
+class SessionApi(ctypes.Structure):
+    _fields_ = (
+        ("abi_version", c_int64),
+        ("entry", c_void_p),
+        ("open", _fallible(c_void_p, c_int32, POINTER(c_void_p))),
+        ("reset", _fallible(c_void_p)),
+        ("call", _fallible(c_void_p, POINTER(Request))),
+        ("call_into", CFUNCTYPE(c_int, c_void_p, c_char_p, c_char_p)),
+        ("get_state", _fallible(c_void_p, c_int64, POINTER(Tensor))),
+        ("set_state", _fallible(c_void_p, c_int64, POINTER(Tensor))),
+    )
+
+
+class Tables(NamedTuple):
+    api: Api
+    sessions: SessionApi | None
+    """A library of docc 0.1 has none. Its model has one entry, and no state."""
+
+
+def error_of(status: int, text: bytes) -> Exception:
+    return _ERRORS[status - 1](text.decode(errors="replace"))
+
+
 def call(function: Any, *arguments: object) -> None:
-    """Call a function of `Api` that gives a status."""
-    text = ctypes.create_string_buffer(1024)
+    """Call a function of either table that gives a status."""
+    text = ctypes.create_string_buffer(ERROR_BYTES)
     if status := function(*arguments, text):
-        raise _ERRORS[status - 1](text.value.decode(errors="replace"))
+        raise error_of(status, text.value)
 
 
 def c_text(text: str | os.PathLike[str]) -> bytes:
@@ -86,14 +122,14 @@ def c_text(text: str | os.PathLike[str]) -> bytes:
     return encoded
 
 
-def find_api(bundle: Bundle, device: str, only: str | None = None) -> Api:
+def find_tables(bundle: Bundle, device: str, only: str | None = None) -> Tables:
     """Of the first library for `device` that this machine can run, or of the one called `only`."""
     libraries = bundle.manifest["libraries"]
     refusals = []
     for library in libraries:
         if library["device"] == device.partition(":")[0] and only in (None, library["file"]):
             try:
-                return _open(bundle, library["file"])
+                return _open(bundle, library)
             except TargetError as error:
                 refusals.append(error)
     if refusals:
@@ -105,9 +141,9 @@ def find_api(bundle: Bundle, device: str, only: str | None = None) -> Api:
     )
 
 
-def _open(bundle: Bundle, file: str) -> Api:
-    label, content = f"{bundle.label}/{file}", bundle.library(file)
-    _require_whole(label, content)
+def _open(bundle: Bundle, listed: Mapping[str, str]) -> Tables:
+    label, content = f"{bundle.label}/{listed['file']}", bundle.library(listed["file"])
+    _require_whole(label, content, listed.get("crc32"))
     library = load_library(content, label)
     exported = hasattr(library, "docc_exported")
     version = c_int64.in_dll(library, "docc_exported").value if exported else 0
@@ -121,13 +157,20 @@ def _open(bundle: Bundle, file: str) -> Api:
         raise TargetError(
             f"{label} needs {missing.decode()}, which this machine lacks. Export for its hardware."
         )
-    return api
+    name = "docc_exported_sessions"
+    return Tables(api, SessionApi.in_dll(library, name) if hasattr(library, name) else None)
 
 
-def _require_whole(label: str, content: bytes) -> None:
-    """dlopen crashes on a truncated file. An ELF header says where the table at the end lies."""
+def _require_whole(label: str, content: bytes, crc: str | None) -> None:
+    """dlopen crashes on a damaged file. An export of docc 0.1 has no `crc`."""
     if len(content) < 64 or not content.startswith(b"\x7fELF"):
         raise FormatError(f"{label} is truncated or no library")
+    # An ELF header says where the table at the end lies.
     table, entry, entries = struct.unpack_from("<Q10xHH", content, 40)
     if (needed := table + entry * entries) > len(content):
         raise FormatError(f"{label} is truncated: expected {needed} bytes, found {len(content)}")
+    if crc not in (None, crc_of(content)):
+        raise FormatError(
+            f"{label} is damaged or from another export: its checksum is not the manifest's. "
+            "Copy it again."
+        )

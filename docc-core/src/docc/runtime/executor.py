@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import importlib
-import operator
 import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,8 +15,10 @@ import numpy as np
 
 from docc.errors import FormatError, InputError, OptionError
 from docc.runtime import abi
-from docc.runtime.instance import Instance, Params, spec_text
-from docc.runtime.manifest import WEIGHTS, Bundle
+from docc.runtime.entries import Described, Method, position_of, present, quoted
+from docc.runtime.instance import Instance, Params
+from docc.runtime.manifest import WEIGHTS, Bundle, entries_of, spec_text
+from docc.runtime.sessions import Entry, Session
 from docc.runtime.tensors import Array, Tensor, numpy_dtype
 from docc.runtime.timing import BenchmarkResult, Schedule
 
@@ -28,11 +29,12 @@ os.register_at_fork(
 )
 
 
-class GraphExecutor:
+class GraphExecutor(Described):
     """An exported model on one device. Loading a model runs its native code.
 
     Any number of threads may call it, and `load_params`, at once. The other methods that run it
-    share one set of inputs and outputs, and are for one thread at a time.
+    share one set of inputs and outputs, and are for one thread at a time. All of them use a session
+    of the executor's own, so calls of a model with state take turns.
     """
 
     _loaded: Instance | None
@@ -46,71 +48,41 @@ class GraphExecutor:
         if only is not None and only not in bundle.libraries:
             raise FormatError(
                 f"expected the folder {folder} or one of its libraries "
-                f"({_quoted([*bundle.libraries])}), but got {path}"
+                f"({quoted([*bundle.libraries])}), but got {path}"
             )
         self._start(bundle, str(device), {}, only)
-        self._loaded = self._instance_on(self._device, only, folder / WEIGHTS)
+        self._loaded = self._instance_on(self._device, only, folder / WEIGHTS, {})
 
     def _start(
         self, bundle: Bundle, device: str, params: Mapping[str, Array], only: str | None = None
     ) -> None:
         self._bundle, self._device, self._only = bundle, device, only
-        self._waiting = params
+        self._waiting, self._waiting_state = params, dict[int, Array]()
         self._loaded = None
         self._output_type = "numpy"
-        self._inputs: list[Tensor | None] = [None] * self.input_count
-        self._outputs: list[Tensor] | None = None
+        self._methods = [Method(*each) for each in enumerate(entries_of(bundle.manifest))]
+        self._method = self._methods[0]
+        self._inputs: Sequence[Tensor | Array | None] = [None] * self.input_count
+        self._outputs: Sequence[Tensor | Array] | None = None
 
     def _load(self) -> Instance:
         """The model on its device. One that was built or unpickled gets there when first used."""
         if self._loaded is None:
             with _first_use:
                 if self._loaded is None:
-                    self._loaded = self._instance_on(self._device, self._only, self._waiting)
-                    self._waiting = {}
+                    waiting = self._waiting, self._waiting_state
+                    self._loaded = self._instance_on(self._device, self._only, *waiting)
+                    self._waiting, self._waiting_state = {}, {}
         return self._loaded
 
-    def _instance_on(self, device: str, only: str | None, params: Params) -> Instance:
-        instance = Instance(abi.find_api(self._bundle, device, only), self._bundle.manifest, device)
+    def _instance_on(
+        self, device: str, only: str | None, params: Params, state: Mapping[int, Array]
+    ) -> Instance:
+        tables = abi.find_tables(self._bundle, device, only)
+        instance = Instance.create(tables, self._bundle.manifest, device)
         instance.load_params(params)
+        instance.set_state(state)
         return instance
-
-    # What the model takes and gives. A dynamic dimension is a string: its name or its formula.
-
-    def _column(self, table: str, key: str) -> list[Any]:
-        return [spec[key] for spec in self._bundle.manifest[table]]
-
-    @cached_property
-    def input_count(self) -> int:
-        return len(self.input_names)
-
-    @property
-    def input_names(self) -> list[str]:
-        return self._column("inputs", "name")
-
-    @property
-    def input_shapes(self) -> list[tuple[int | str, ...]]:
-        return list(map(tuple, self._column("inputs", "shape")))
-
-    @property
-    def input_dtypes(self) -> list[str]:
-        return self._column("inputs", "dtype")
-
-    @property
-    def output_count(self) -> int:
-        return len(self.output_names)
-
-    @property
-    def output_names(self) -> list[str]:
-        return self._column("outputs", "name")
-
-    @property
-    def output_shapes(self) -> list[tuple[int | str, ...]]:
-        return list(map(tuple, self._column("outputs", "shape")))
-
-    @property
-    def output_dtypes(self) -> list[str]:
-        return self._column("outputs", "dtype")
 
     @property
     def output_type(self) -> str:
@@ -127,64 +99,69 @@ class GraphExecutor:
                 raise OptionError('the output type "torch" needs PyTorch installed') from None
         self._output_type = output_type
 
+    # Sessions
+
+    @property
+    def entry_names(self) -> list[str]:
+        return [method.name for method in self._methods]
+
+    def session(self) -> Session:
+        """Fresh state, on this model's weights and device, with its present output type."""
+        return Session(self._load().another(copies_state=False), self._methods, self._output_type)
+
+    def entry(self, name: str) -> Entry:
+        """One of the model's methods, in the executor's own session."""
+        return Session(self._load(), self._methods, self._output_type).entry(name)
+
+    def reset(self) -> None:
+        """Give the executor's own session the state that the model was exported with."""
+        self._load().reset()
+
     # Running
 
     def __call__(self, /, *inputs: Any, **named: Any) -> list[Any]:
         """`infer`, and then `get_outputs`."""
-        return [self._present(output) for output in self._infer(inputs, named)]
+        instance = self._loaded or self._load()
+        self._inputs, outputs = self._method.call(instance, inputs, named)
+        self._outputs = outputs
+        return present(instance, outputs, self._output_type)
 
     def infer(self, /, *inputs: Any, **named: Any) -> None:
         """Run on all of the inputs: NumPy arrays, or anything with DLPack."""
-        self._infer(inputs, named)
-
-    def _infer(self, values: Sequence[Any], named: Mapping[str, Any]) -> list[Tensor]:
-        if len(values) + len(named) != self.input_count:
-            raise InputError(
-                f"expected {self.input_count} input{'s' * (self.input_count != 1)} "
-                f"({_quoted(self.input_names)}), but got {len(values) + len(named)}"
-            )
-        given = dict(enumerate(values))
-        for name, value in named.items():
-            if (position := _position("input", self.input_names, name)) in given:
-                raise InputError(f'input "{name}" is given both by position and by name')
-            given[position] = value
-        instance = self._load()
-        inputs = [instance.input(position, given[position]) for position in range(len(given))]
-        outputs = instance.forward(inputs)
-        self._inputs, self._outputs = list(inputs), outputs
-        return outputs
+        self._inputs, self._outputs = self._method.call(self._load(), inputs, named)
 
     def set_input(self, name: str | int | None = None, value: Any = None, /, **named: Any) -> None:
         """Keep inputs for `run`, by name or by position. Those on the host are copied."""
         if isinstance(named.get("name"), str):  # No input's value is text.
             name, value = named.pop("name"), named.pop("value", None)
+        if not isinstance(name, str | None):
+            self._method.allow_positions()
         instance, inputs = self._load(), list(self._inputs)
         for key, given in [*([] if name is None else [(name, value)]), *named.items()]:
-            position = _position("input", self.input_names, key)
-            tensor = instance.input(position, given)
+            position = position_of("input", self.input_names, key)
+            tensor = self._method.input(instance, position, given)
             instance.check_input(position, tensor)
-            inputs[position] = Tensor(tensor.memory.copy()) if tensor.device == "cpu" else tensor
+            inputs[position] = tensor.memory.copy() if tensor.device == "cpu" else tensor
         self._inputs = inputs
 
     def run(self, /, **inputs: Any) -> None:
         """Run on these inputs, and for the others on those that were given last."""
         self.set_input(**inputs)
-        given = [tensor for tensor in self._inputs if tensor is not None]
-        if len(given) < self.input_count:
-            missing = [n for n, x in zip(self.input_names, self._inputs, strict=True) if x is None]
-            raise InputError(f"expected a value for {_quoted(missing)}, but none was set")
-        self._outputs = self._load().forward(given)
+        given = dict(zip(self.input_names, self._inputs, strict=True))
+        if missing := [name for name, value in given.items() if value is None]:
+            raise InputError(f"expected a value for {quoted(missing)}, but none was set")
+        _, self._outputs = self._method.call(self._load(), (), given)
 
     def get_outputs(self) -> list[Any]:
         """The last run's outputs. Later runs leave them as they are."""
-        return [self._present(output) for output in self._last_outputs()]
+        return present(self._load(), self._last_outputs(), self._output_type)
 
     def get_output(self, index_or_name: int | str, out: Any = None) -> Any:
         """One of the last run's outputs. With `out`, an array on the host, it is copied there."""
-        position = _position("output", self.output_names, index_or_name)
-        output = self._last_outputs()[position]
+        position = position_of("output", self.output_names, index_or_name)
+        output = _as_tensor(self._last_outputs()[position])
         if out is None:
-            return self._present(output)
+            return present(self._load(), [output], self._output_type)[0]
         expected = spec_text({"dtype": output.dtype, "shape": output.shape})
         target = self._load().view(out, "out", expected)
         if (target.dtype, target.shape, target.device) != (output.dtype, output.shape, "cpu"):
@@ -196,17 +173,10 @@ class GraphExecutor:
         target.memory[...] = self._load().on_host(output)
         return out
 
-    def _last_outputs(self) -> list[Tensor]:
+    def _last_outputs(self) -> Sequence[Tensor | Array]:
         if self._outputs is None:
             raise InputError("there are no outputs yet: call infer() or run() first")
         return self._outputs
-
-    def _present(self, output: Tensor) -> Any:
-        if self._output_type == "numpy":
-            return self._load().on_host(output)
-        if self._output_type == "torch":
-            return importlib.import_module("torch").from_dlpack(output)
-        return output
 
     def benchmark(
         self,
@@ -225,7 +195,7 @@ class GraphExecutor:
         lasts `min_repeat_ms`. A repeat that reads zero is tried again, at most
         `limit_zero_time_iterations` times. It sleeps `cooldown_interval_ms` after every
         `repeats_to_cooldown` repeats. The time is the device's own, unless `end_to_end` asks for
-        that of whole calls from host memory to host memory.
+        that of whole calls from host memory to host memory. The state stays as it is.
         """
         schedule = Schedule(
             repeat,
@@ -237,11 +207,15 @@ class GraphExecutor:
         )
         instance = self._load()
         inputs = [
-            tensor or Tensor(np.full(spec["example_shape"], 0, numpy_dtype(spec["dtype"])))
-            for tensor, spec in zip(self._inputs, self._bundle.manifest["inputs"], strict=True)
+            _as_tensor(
+                np.full(spec["example_shape"], 0, numpy_dtype(spec["dtype"])) if x is None else x
+            )
+            for x, spec in zip(self._inputs, self._method.inputs, strict=True)
         ]
         if end_to_end:
-            timer = partial(_whole_calls, instance, [Tensor(instance.on_host(x)) for x in inputs])
+            timer = partial(
+                _whole_calls, self._method, instance, [Tensor(instance.on_host(x)) for x in inputs]
+            )
         else:
             timer = partial(instance.time, instance.uploaded(inputs))
         scale, unit = (1000, "ms") if return_ms else (1, "s")
@@ -278,47 +252,47 @@ class GraphExecutor:
         return self._device if self._loaded is None else self._loaded.device
 
     def to(self, device: str) -> Self:
-        """Move the model and its current weights. The last inputs and outputs go to the host."""
+        """Move the model, its current weights and its own session. Other sessions stay.
+
+        The last inputs and outputs go to the host.
+        """
         device, old = str(device), self._loaded
         if self.device in (device, f"{device}:0"):
             return self
         only = self._only if device.partition(":")[0] == self.device.partition(":")[0] else None
-        new = self._instance_on(device, only, self.params)
+        new = self._instance_on(device, only, self.params, self._state())
         if old is not None:
-            self._inputs = [x and Tensor(old.on_host(x)) for x in self._inputs]
-            self._outputs = self._outputs and [Tensor(old.on_host(x)) for x in self._outputs]
-        self._loaded, self._only, self._waiting = new, only, {}
+            self._inputs = [old.on_host(x) if isinstance(x, Tensor) else x for x in self._inputs]
+            self._outputs = self._outputs and present(old, self._outputs, "numpy")
+        self._loaded, self._only, self._waiting, self._waiting_state = new, only, {}, {}
         return self
 
+    def _state(self) -> Mapping[int, Array]:
+        with _first_use:
+            return self._waiting_state if self._loaded is None else self._loaded.state()
+
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the code and the current weights, so it works where the folder is not."""
-        unsent = {"_loaded": None, "_inputs": [None] * self.input_count, "_outputs": None}
-        return {**vars(self), **unsent, "_device": self.device, "_waiting": self.params}
+        """A pickle holds the code, the weights and the state, so it needs no folder."""
+        made_anew = {"_loaded", "_methods", "_method", "_inputs", "_outputs"}
+        current = {"_device": self.device, "_waiting": self.params, "_waiting_state": self._state()}
+        return {key: x for key, x in vars(self).items() if key not in made_anew} | current
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._start(state["_bundle"], state["_device"], state["_waiting"])
+        vars(self).update(state)
 
     def __repr__(self) -> str:
-        inputs, outputs = (
-            ", ".join(f"{spec['name']}: {spec_text(spec)}" for spec in self._bundle.manifest[table])
-            for table in ("inputs", "outputs")
-        )
-        return f"<{type(self).__name__} on {self.device}: ({inputs}) -> ({outputs})>"
+        return f"<{type(self).__name__} on {self.device}: {self._method}>"
 
 
-def _whole_calls(instance: Instance, inputs: Sequence[Tensor], calls: int) -> float:
+def _whole_calls(method: Method, session: Instance, inputs: Sequence[Tensor], calls: int) -> float:
+    instance = session.another(copies_state=True)
+    named = {spec["name"]: x.memory for spec, x in zip(method.inputs, inputs, strict=True)}
     started = time.perf_counter()
     for _ in range(calls):
-        for output in instance.forward(inputs):
-            instance.on_host(output)
+        present(instance, method.call(instance, (), named)[1], "numpy")
     return time.perf_counter() - started
 
 
-def _quoted(names: Sequence[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names)
-
-
-def _position(what: str, names: list[str], key: Any) -> int:
-    try:
-        return names.index(key) if isinstance(key, str) else range(len(names))[operator.index(key)]
-    except (ValueError, IndexError, TypeError):
-        raise InputError(
-            f"the model has no {what} {key!r}; it has {len(names)}: {_quoted(names)}"
-        ) from None
+def _as_tensor(value: Tensor | Array) -> Tensor:
+    return value if isinstance(value, Tensor) else Tensor(value)

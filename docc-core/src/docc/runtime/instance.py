@@ -1,4 +1,4 @@
-"""An exported model on one device, with its weights. The library does the work and the checks."""
+"""A session of an exported model on one device. The library does the work and the checks."""
 
 from __future__ import annotations
 
@@ -12,37 +12,62 @@ import numpy as np
 
 from docc.errors import InputError
 from docc.runtime import abi
-from docc.runtime.manifest import Manifest
+from docc.runtime.manifest import Manifest, spec_text
 from docc.runtime.tensors import Array, Tensor, dense, from_c, to_c, view_of
 
 Params: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Mapping[str, Any]
 
 
-def spec_text(spec: Mapping[str, Any]) -> str:
-    """Such as "float32[batch, 3]", for an entry of a manifest."""
-    return f"{spec['dtype']}[{', '.join(map(str, spec['shape']))}]"
-
-
 class Instance:
-    def __init__(self, api: abi.Api, manifest: Manifest, device: str) -> None:
-        self.api, self._manifest = api, manifest
-        self._handle = ctypes.c_void_p()
-        abi.call(api.create, abi.c_text(device), self._handle)
+    """It holds the state of one session. Several may share the weights."""
+
+    def __init__(self, tables: abi.Tables, manifest: Manifest, handle: ctypes.c_void_p) -> None:
+        self.api, self.sessions = self._tables = tables
+        self._manifest, self.handle = manifest, handle
         # At exit another thread may still be in a call, and the memory goes anyway.
-        weakref.finalize(self, api.destroy, self._handle).atexit = False
-        self.device: str = api.device(self._handle).decode()
-        self._kind, self._dlpack_type = self.device.partition(":")[0], api.dlpack_type()
-        self._labels = [(f'input "{x["name"]}"', spec_text(x)) for x in manifest["inputs"]]
+        weakref.finalize(self, self.api.destroy, handle).atexit = False
+        self.device: str = self.api.device(handle).decode()
+        self._kind, self._dlpack_type = self.device.partition(":")[0], self.api.dlpack_type()
+
+    @staticmethod
+    def create(tables: abi.Tables, manifest: Manifest, device: str) -> Instance:
+        """It has no weights yet."""
+        abi.call(tables.api.create, abi.c_text(device), handle := ctypes.c_void_p())
+        return Instance(tables, manifest, handle)
+
+    def another(self, copies_state: bool) -> Instance:
+        if self.sessions is None:
+            return self
+        abi.call(self.sessions.open, self.handle, copies_state, handle := ctypes.c_void_p())
+        return Instance(self._tables, self._manifest, handle)
+
+    def reset(self) -> None:
+        if self.sessions is not None:
+            abi.call(self.sessions.reset, self.handle)
+
+    def state(self) -> dict[int, Array]:
+        """Copies of what calls have used, by the positions of the params."""
+        found = {}
+        for position, spec in enumerate(self._manifest["params"]):
+            if self.sessions is not None and spec["state"]:
+                abi.call(self.sessions.get_state, self.handle, position, value := abi.Tensor())
+                if value.data:
+                    found[position] = from_c(value, self._dlpack_type).memory
+        return found
+
+    def set_state(self, state: Mapping[int, Array]) -> None:
+        for position, values in state.items():
+            assert self.sessions is not None
+            abi.call(self.sessions.set_state, self.handle, position, to_c([Tensor(values)]))
 
     def threads(self, count: int = 0) -> int:
-        return int(self.api.threads(self._handle, count))
+        return int(self.api.threads(self.handle, count))
 
     def view(self, value: object, what: str, expected: str) -> Tensor:
         return view_of(value, what, expected, self._kind, self._dlpack_type)
 
-    def input(self, position: int, value: object) -> Tensor:
-        label = self._labels[position]
-        return dense(self.view(value, *label), *label)
+    def dense(self, value: object, what: str, expected: str) -> Tensor:
+        return dense(self.view(value, what, expected), what, expected)
 
     def check_input(self, position: int, tensor: Tensor) -> None:
         abi.call(self.api.check_input, position, to_c([tensor]))
@@ -60,22 +85,26 @@ class Instance:
             return inputs
         return [self.copy(x, self.device) if x.device == "cpu" else x for x in inputs]
 
-    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        inputs = self.uploaded(inputs)
-        outputs = (abi.Tensor * len(self._manifest["outputs"]))()
-        abi.call(self.api.forward, self._handle, to_c(inputs), len(inputs), outputs, len(outputs))
+    def call(self, entry: int, inputs: Sequence[Tensor], count: int, by_name: bool) -> list[Tensor]:
+        """Gives `count` outputs."""
+        inputs, outputs = self.uploaded(inputs), (abi.Tensor * count)()
+        arguments = to_c(inputs), len(inputs), outputs, count
+        if self.sessions is None:
+            abi.call(self.api.forward, self.handle, *arguments)
+        else:
+            abi.call(self.sessions.call, self.handle, abi.Request(entry, by_name, *arguments))
         return [from_c(output, self._dlpack_type) for output in outputs]
 
     def time(self, inputs: Sequence[Tensor], calls: int) -> float:
         """In seconds, by the device's clock. The inputs are on the device."""
         seconds = ctypes.c_double()
-        abi.call(self.api.time, self._handle, to_c(inputs), len(inputs), calls, seconds)
+        abi.call(self.api.time, self.handle, to_c(inputs), len(inputs), calls, seconds)
         return seconds.value
 
     def params(self) -> dict[str, Array]:
         specs = self._manifest["params"]
         values = (abi.Tensor * len(specs))()
-        abi.call(self.api.get_params, self._handle, values)
+        abi.call(self.api.get_params, self.handle, values)
         arrays = [from_c(value, self._dlpack_type).memory for value in values]
         for array in arrays:
             array.flags.writeable = False
@@ -83,18 +112,18 @@ class Instance:
 
     def load_params(self, params: Params) -> None:
         if isinstance(params, str | os.PathLike):
-            abi.call(self.api.load_file, self._handle, abi.c_text(params))
+            abi.call(self.api.load_file, self.handle, abi.c_text(params))
         elif isinstance(params, bytes | bytearray | memoryview):
             content = np.frombuffer(params, np.uint8)
-            abi.call(self.api.load_memory, self._handle, content.ctypes.data, content.size)
+            abi.call(self.api.load_memory, self.handle, content.ctypes.data, content.size)
         elif isinstance(params, Mapping):
             specs = {spec["name"]: spec_text(spec) for spec in self._manifest["params"]}
             values = []
             for name, value in params.items():
                 label = f'weight "{name}"', specs.get(name, "an array")
-                values.append(Tensor(self.on_host(dense(self.view(value, *label), *label))))
+                values.append(Tensor(self.on_host(self.dense(value, *label))))
             names = (ctypes.c_char_p * len(values))(*(abi.c_text(str(name)) for name in params))
-            abi.call(self.api.set_params, self._handle, names, to_c(values), len(values))
+            abi.call(self.api.set_params, self.handle, names, to_c(values), len(values))
         else:
             raise InputError(
                 "expected weights as the path or the bytes of a safetensors file, or as a dict, "

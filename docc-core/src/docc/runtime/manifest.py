@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import stat
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,10 +52,31 @@ class Bundle:
         return content
 
 
-def identify(manifest: Manifest) -> str:
+def entries_of(manifest: Manifest) -> list[Manifest]:
+    """The manifest itself describes the first. docc 0.1 wrote no other, and gave it no name."""
+    first = {"name": "forward", "by_name_only": False, **manifest}
+    return [first, *manifest.get("more_entries", ())]
+
+
+def spec_text(spec: Mapping[str, Any]) -> str:
+    """Such as "float32[batch, 3]", for an input, an output or a weight."""
+    return f"{spec['dtype']}[{', '.join(map(str, spec['shape']))}]"
+
+
+def crc_of(library: bytes) -> str:
+    return f"{zlib.crc32(library):08x}"
+
+
+def identify(manifest: Manifest, keys: Sequence[str] = _IDENTIFYING) -> str:
     """The id that ties a manifest to its libraries."""
-    text = json.dumps([manifest[key] for key in _IDENTIFYING], sort_keys=True)
+    text = json.dumps([manifest.get(key) for key in keys], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def identify_entries(manifest: Manifest) -> str | None:
+    """The id of the keys that docc 0.1 does not know, and so leaves out of the model's id."""
+    keys = "name", "by_name_only", "more_entries"
+    return identify(manifest, keys) if manifest.keys() & keys else None
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -73,12 +95,14 @@ def read_manifest(folder: Path) -> Manifest:
         case {"format_version": _, "model_id": stated, "libraries": [_, *_] as libraries} if all(
             key in manifest for key in _IDENTIFYING
         ) and all(map(_is_library, libraries)):
-            if stated == identify(manifest):
-                return manifest
-            raise FormatError(
-                f"{path} was changed after the export: it describes model {identify(manifest)}, "
-                f"but expected {stated}"
-            )
+            if stated != identify(manifest):
+                raise FormatError(
+                    f"{path} was changed after the export: it describes model "
+                    f"{identify(manifest)}, but expected {stated}"
+                )
+            if manifest.get("entries_id") != identify_entries(manifest):
+                raise FormatError(f"{path} was changed after the export: it has other entries")
+            return manifest
     raise FormatError(f"{path} is incomplete, or is not the manifest of a docc model")
 
 

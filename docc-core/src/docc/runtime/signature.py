@@ -19,11 +19,14 @@ class Packed:
 
 @dataclass(frozen=True)
 class Signature:
-    """Both entry points take one list of buffers: the inputs, the outputs, then the packed ones."""
+    """Of a model's first entry. Alone in its library, that takes one list of buffers for `prepare`
+    and for `run`: the inputs, the outputs, then the packed ones."""
 
     packed: tuple[Packed, ...]
     unused: tuple[int, ...]
     """The inputs that `run` does not read. Their addresses may be null there."""
+    in_place: tuple[tuple[int, int], ...]
+    """Each output that must be given the memory of an input, and that input, by their positions."""
     kernels: tuple[str, ...]
     """The names of the steps of `run`, in the order in which they are timed."""
     extern_buffers: tuple[tuple[int, int], ...]
@@ -35,6 +38,7 @@ class Signature:
         return Signature(
             tuple(Packed(p["bytes"], tuple(p["sources"]), p["recipe"]) for p in data["packed"]),
             tuple(data["unused"]),
+            tuple(map(tuple, data["in_place"])),
             tuple(data["kernels"]),
             tuple(map(tuple, data["extern_buffers"])),
         )

@@ -12,6 +12,7 @@ import numpy as np
 
 from docc.errors import InputError
 from docc.runtime import abi, dlpack
+from docc.runtime.memory import Block
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -97,19 +98,11 @@ def _view(
     return np.asarray(_Memory(owner, interface)).view(dtype)
 
 
-class _Owner:
-    def __init__(self, tensor: abi.Tensor) -> None:
-        self.release, self.pointer = tensor.release, tensor.owner
-
-    def __del__(self) -> None:
-        self.release(self.pointer)
-
-
 def from_c(tensor: abi.Tensor, dlpack_type: int) -> Tensor:
     """Take over a tensor that a library has made."""
     device = (tensor.device or b"cpu").decode()
     shape = tensor.shape[: tensor.rank]
-    memory = _view(_Owner(tensor), tensor.data, numpy_dtype(abi.DTYPES[tensor.dtype]), shape)
+    memory = _view(Block(tensor), tensor.data, numpy_dtype(abi.DTYPES[tensor.dtype]), shape)
     return Tensor(memory, device, dlpack.HOST if device == "cpu" else dlpack_type)
 
 

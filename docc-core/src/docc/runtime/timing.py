@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from docc.errors import OptionError
+
+_KEYS = ("median", "mean", "min", "max", "std", "results")
 
 _OVERSHOOT = 1.2
 """Without it, noise would leave every other try just short of the least duration."""
 
 
 @dataclass(frozen=True)
-class BenchmarkResult:
+class BenchmarkResult(Mapping[str, Any]):
+    """Each figure is an attribute and a key: `result.median` or `result["median"]`."""
+
     results: tuple[float, ...]
     """For each repeat, the mean time of one call."""
     unit: str
@@ -40,9 +45,19 @@ class BenchmarkResult:
     def std(self) -> float:
         return statistics.pstdev(self.results)
 
+    def __getitem__(self, name: str) -> Any:
+        if name not in _KEYS:
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_KEYS)
+
+    def __len__(self) -> int:
+        return len(_KEYS)
+
     def __str__(self) -> str:
-        names = ("median", "mean", "min", "max", "std")
-        return ", ".join(f"{name} {getattr(self, name):.4g} {self.unit}" for name in names)
+        return ", ".join(f"{name} {self[name]:.4g} {self.unit}" for name in _KEYS[:-1])
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ class Graph:
         self.body: list[Node] = []
         self.origin: tuple[Origin, ...] = ()
         """Given to each node that is added without one."""
+        self.changing: set[str] = set()
+        """Inputs that the caller lets the graph change, and their updated copies. Only a hint."""
 
     @staticmethod
     def refilling(sdfg: SDFG) -> Graph:

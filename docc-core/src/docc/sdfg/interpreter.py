@@ -41,6 +41,9 @@ def interpret(
         if (array.dtype, array.shape) != expected:
             raise GraphError(f"{container.name} is {expected}, but got {array.dtype, array.shape}")
         machine.arrays[container.name] = array
+    for packer in sdfg.packers:
+        sources = [machine.arrays[container.name] for container in packer.inputs]
+        (machine.arrays[packer.outputs[0].name],) = interpret(packer, sources)
     with np.errstate(all="ignore"):
         for node in sdfg.body:
             machine.run(node)

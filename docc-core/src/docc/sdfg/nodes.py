@@ -1,7 +1,7 @@
 """The SDFG: what a program computes, with no word on how.
 
     SDFG      = name, symbols, containers, body: Node*
-    Container = name, dtype, shape, role, strides
+    Container = name, dtype, shape, role, strides, reuses
     Field     = axes, value: Expr                       an array given by a formula
     Node      = Map(axes, target, value, update)        target = value, for all values of the axes
               | Library(axes, target, value, operation, operands: Field*)
@@ -40,8 +40,14 @@ class Role(enum.Enum):
     INPUT = "input"
     PARAMETER = "parameter"
     """An input that seldom changes, so that `prepare` may work on it ahead of time."""
+    PACKED = "packed"
+    """What `prepare` has computed from parameters."""
     OUTPUT = "output"
     TRANSIENT = "transient"
+
+    @property
+    def is_weight(self) -> bool:
+        return self in (Role.PARAMETER, Role.PACKED)
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,9 @@ class Container:
     shape: Shape
     role: Role = Role.TRANSIENT
     strides: Shape | None = None
+    reuses: str = ""
+    """An input whose memory this takes over. On an output a front end allows that, and passes then
+    settle it. Either way no value depends on it."""
 
     def at(self, *indices: Size) -> Memlet:
         return Memlet(self.name, indices, self.dtype, TRUE)
@@ -310,6 +319,16 @@ class Loop(Call):
 Node: TypeAlias = Map | Library | Extern | Native | Branch | Loop
 
 
+@dataclass(frozen=True)
+class MemoryPlan:
+    """In bytes from the start of the workspace."""
+
+    offsets: Mapping[str, Size]
+    tops: Sequence[Size]
+    """For each node of the body and then of `undo`, where the transients that live during it end.
+    The rest is its own to use."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class SDFG:
     """Callers pass the symbols' values, and one buffer for each of `arguments`."""
@@ -318,6 +337,13 @@ class SDFG:
     symbols: tuple[Symbol, ...]
     containers: Mapping[str, Container]
     body: tuple[Node, ...]
+
+    # The last passes add these.
+    undo: tuple[Map, ...] = ()
+    """For each update in place, a map that writes back what was there."""
+    packers: tuple[SDFG, ...] = ()
+    """Each computes one packed container."""
+    memory: MemoryPlan | None = None
 
     def having(self, *roles: Role) -> list[Container]:
         return [container for container in self.containers.values() if container.role in roles]

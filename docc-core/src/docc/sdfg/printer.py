@@ -29,7 +29,9 @@ _UPDATES = {None: "=", "set": ":=", "add": "+=", "mul": "*=", "max": "max=", "mi
 def print_sdfg(sdfg: SDFG) -> str:
     lines = [*map(_symbol, sdfg.symbols), *map(_container, sdfg.containers.values())]
     lines += map(print_node, sdfg.body)
-    return f"sdfg {sdfg.name}\n" + indent("\n".join(lines), "  ")
+    lines += [f"to undo, {print_node(node)}" for node in sdfg.undo]
+    listing = f"sdfg {sdfg.name}\n" + indent("\n".join(lines), "  ")
+    return "\n".join([listing, *map(print_sdfg, sdfg.packers)])
 
 
 def print_node(node: Node) -> str:
@@ -52,9 +54,9 @@ def _symbol(symbol: Symbol) -> str:
 
 def _container(container: Container) -> str:
     line = f"{container.role.value} {container.name}: {container.dtype}{list(container.shape)}"
-    if container.strides in (None, dense_strides(container.shape)):
-        return line
-    return f"{line} strides {list(container.layout)}"
+    if container.strides not in (None, dense_strides(container.shape)):
+        line += f" strides {list(container.layout)}"
+    return f"{line} reuses {container.reuses}" if container.reuses else line
 
 
 def _axes(axes: tuple[Axis, ...]) -> str:

@@ -12,10 +12,13 @@ from docc.sdfg.scalar import TRUE, Memlet, Var, may_fault
 from docc.sdfg.symbolic import Axis, Size, at_most, span, total, volume
 from docc.sdfg.terms import free, walk
 
+_GIVEN = Role.INPUT, Role.PARAMETER, Role.PACKED
+
 
 def verify(sdfg: SDFG) -> None:
     """Raise a GraphError that shows the first node to break a rule."""
-    written: dict[str, list[Size]] = {c.name: [volume(c.shape)] for c in sdfg.inputs}
+    given = sdfg.having(*_GIVEN)
+    written: dict[str, list[Size]] = {c.name: [volume(c.shape)] for c in given}
     read: set[str] = set()
     for node in sdfg.body:
         for problem in _problems(sdfg, node, written, read):
@@ -45,7 +48,7 @@ def _problems(
     for name in node.writes:
         if name in read or name in node.reads:
             yield f"{name} is written after it is read"
-        if sdfg.containers[name].role in (Role.INPUT, Role.PARAMETER):
+        if sdfg.containers[name].role in _GIVEN:
             yield f"{name} is an input, but is written"
     if isinstance(node, Call):
         yield from _call_problems(sdfg, node)

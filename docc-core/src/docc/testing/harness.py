@@ -48,16 +48,18 @@ def execute(
         arrays.append(array)
     for array, values in zip(arrays, inputs, strict=False):
         array[...] = values
-    program = compiled.load()
-    copies = [program.allocate(block.nbytes) for block in blocks]
+    launcher = compiled.load()
+    copies = [launcher.allocate(block.nbytes) for block in blocks]
     for copy, block in zip(copies, blocks, strict=True):
-        program.copy_in(copy.address, block)
-    packed = [program.allocate(item.bytes) for item in compiled.signature.packed]
+        launcher.copy_in(copy.address, block)
+    packed = [launcher.allocate(item.bytes) for item in compiled.signature.packed]
     addresses = [copy.address + _MARGIN for copy in copies] + [b.address for b in packed]
-    program.prepare(addresses, threads)
-    program.run(addresses, [sizes[symbol] for symbol in sdfg.symbols], threads)
+    for output, reused in compiled.signature.in_place:
+        addresses[output], copies[output] = addresses[reused], copies[reused]
+    launcher.prepare(addresses, threads)
+    launcher.run(addresses, [sizes[symbol] for symbol in sdfg.symbols], threads)
     for container, block, copy in zip(sdfg.arguments, blocks, copies, strict=True):
-        program.copy_out(block, copy.address)
+        launcher.copy_out(block, copy.address)
         margins = np.concatenate([block[:_MARGIN], block[-_MARGIN:]])
         assert np.all(margins == _POISON), f"memory beside {container.name} was written"
     return arrays[len(inputs) :]

@@ -2,13 +2,14 @@
 
 import torch._dynamo
 
+from docc.pytorch.ahead import compile
 from docc.pytorch.backend import backend as _backend
 from docc.pytorch.explaining import explain
 from docc.pytorch.exporting import export
 from docc.pytorch.kernels import as_operator
-from docc.pytorch.weights import refresh_weights
+from docc.pytorch.run.weights import refresh_weights
 
-__all__ = ["as_operator", "explain", "export", "refresh_weights"]
+__all__ = ["as_operator", "compile", "explain", "export", "refresh_weights"]
 
 # An installed docc-torch is listed through its entry point, and Dynamo refuses a name twice.
 if "docc" not in torch._dynamo.list_backends():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +13,14 @@ from torch import fx
 from docc import compiler, plugins
 from docc.compiler.debug import debug_modes
 from docc.compiler.progress import progress
-from docc.errors import DoccPerformanceWarning, DoccWarning, UnsupportedError
-from docc.pytorch.check import checked
-from docc.pytorch.devices import following_flags, load, target_and_device
-from docc.pytorch.importer import Imported
+from docc.errors import DoccWarning
+from docc.pytorch.capture.tracing import trace
 from docc.pytorch.options import read_options
-from docc.pytorch.runner import Runner
-from docc.pytorch.tracing import Boxed, trace
+from docc.pytorch.run.check import checked
+from docc.pytorch.run.devices import following_flags, target_and_device
+from docc.pytorch.run.loading import load, require_allowed_fallbacks
+from docc.pytorch.translate.host import Boxed
+from docc.pytorch.translate.importer import Imported
 
 
 def backend(
@@ -41,36 +41,13 @@ def backend(
     name, modes = graph_name(module), debug_modes()
 
     def build(imported: Imported, devices: set[torch.device]) -> Boxed:
-        target, device = target_and_device(settings.target, devices)
-        return following_flags(partial(build_for, imported, device), target, device)
+        def runner_for(target: plugins.Target) -> Boxed:
+            require_allowed_fallbacks(imported, settings)
+            compiled = compiler.compile_sdfg(imported.sdfg, target, compiler_options)
+            return load(name, imported, compiled, device, settings, started)[0]
 
-    def build_for(imported: Imported, device: torch.device, target: plugins.Target) -> Boxed:
-        fallbacks = imported.describe_fallbacks()
-        if fallbacks and settings.fallback == "error":
-            raise UnsupportedError(
-                f'docc cannot compile {fallbacks}. With fallback="warn" they would run in PyTorch.'
-            )
-        compiled = compiler.compile_sdfg(imported.sdfg, target, compiler_options)
-        if fallbacks:  # Only now is the line that shows progress gone from the terminal.
-            message = f"docc leaves these to PyTorch: {fallbacks}"
-            warnings.warn(message, DoccPerformanceWarning, stacklevel=2)
-        program = load(compiled, imported.sdfg, device)
-        runner = Runner(name, imported, program, device, settings.frozen)
-        if settings.on_compile is not None:
-            settings.on_compile(
-                {
-                    "name": name,
-                    "target": target.name,
-                    "device_resident": target.device == device.type,
-                    "sdfg": compiled.sdfg,
-                    "source": compiled.source,
-                    "kernels": list(compiled.signature.kernels),
-                    "fallbacks": list(imported.fallbacks),
-                    "cache_hit": compiled.cache_hit,
-                    "seconds": time.perf_counter() - started,
-                }
-            )
-        return runner
+        target, device = target_and_device(settings.target, devices)
+        return following_flags(runner_for, target, device)
 
     with progress(f"compiling {name}", "tracing"):
         function = trace(module, inputs, build, {} if "dump" in modes else None)

@@ -18,12 +18,13 @@ from docc import plugins
 from docc.compiler.progress import progress, stage
 from docc.errors import OptionError
 from docc.pytorch.backend import graph_name
-from docc.pytorch.compiled_modules import original, with_hooks_of
-from docc.pytorch.devices import following_flags, load, target_and_device
-from docc.pytorch.importer import Imported
+from docc.pytorch.capture.compiled_modules import original, with_hooks_of
+from docc.pytorch.capture.tracing import trace
 from docc.pytorch.options import read_options
-from docc.pytorch.runner import Runner
-from docc.pytorch.tracing import Boxed, trace
+from docc.pytorch.run.devices import following_flags, place, target_and_device
+from docc.pytorch.run.runner import Runner
+from docc.pytorch.translate.host import Boxed
+from docc.pytorch.translate.importer import Imported
 
 if TYPE_CHECKING:
     from docc.report import Recorder, Report
@@ -78,10 +79,10 @@ def explain(
             return following_flags(partial(record, imported, device), target, device)
 
         def record(imported: Imported, device: torch.device, target: plugins.Target) -> Boxed:
-            loader = partial(load, sdfg=imported.sdfg, device=device)
-            recorder = Recorder(imported.sdfg, target, compiler_options, loader)
+            recorder = Recorder(imported.sdfg, target, compiler_options, device.index or 0)
+            library = place(recorder.launcher, imported.sdfg, target, device)
             reasons = [call.reason for call in imported.host.fallbacks]
-            runner = Runner(name, imported, recorder.program, device, settings.frozen)
+            runner = Runner(name, imported, library, device, settings.frozen)
             graphs.append(_Graph(name, recorder, runner, device, reasons, _ending(module)))
             return runner
 

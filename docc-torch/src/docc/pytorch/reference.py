@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import fx
 
-from docc.pytorch.importer import Imported
-from docc.pytorch.tracing import trace
+from docc.pytorch.capture.tracing import trace
+from docc.pytorch.translate.importer import Imported
 from docc.sdfg import Container, interpret, verify
 from docc.sdfg.primitives import Array
 from docc.sdfg.symbolic import evaluate

@@ -1,4 +1,4 @@
-/* What the runtime of an exported model needs from the memory that its kernels use.
+/* What the runtime needs from the memory that its kernels use.
 
    A target with memory of its own defines these functions in each library that it builds. For a
    target whose `device` is "cpu", docc links in its own, from runtime/native/host_device.c.

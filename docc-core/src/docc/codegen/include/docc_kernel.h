@@ -1,4 +1,4 @@
-/* The calling convention of every library that docc builds. runtime/program.py mirrors it. */
+/* The calling convention of every library that docc builds. runtime/launcher.py mirrors it. */
 #ifndef DOCC_KERNEL_H
 #define DOCC_KERNEL_H
 
@@ -10,7 +10,7 @@
 enum { DOCC_OUT_OF_RANGE = 1, DOCC_DIVISION_BY_ZERO = 2, DOCC_EXTERN_FAILED = 3 };
 
 typedef struct docc_call {
-  void **buffers;       /* The inputs, the outputs, then the packed buffers. */
+  void **buffers;       /* Each entry's inputs and outputs, then the packed buffers. */
   const int64_t *sizes; /* The values of the symbols. */
   char *workspace;      /* Aligned to 64 bytes, and as long as the entry point asks. */
   int64_t threads;      /* At most this many. The workspace depends on it. */
@@ -18,11 +18,17 @@ typedef struct docc_call {
   void *context;
   double *seconds; /* Null, or a place for each kernel to which its time is added. */
   void *stream;    /* For devices that have them. */
+  int64_t entry;   /* Which of the model's methods to run. */
+  int64_t *updates; /* Null, or where `docc_run` notes how many updates in place it has begun. */
+  int64_t is_unattended; /* Nobody will wait for the work, so a fault must stop the device. */
+  void (*warn)(const char *text); /* Null for the standard error. */
 } docc_call;
 
 /* Each gives 0 or one of the faults above. `docc_prepare` skips packed buffers that are null. */
 DOCC_EXPORT int32_t docc_prepare(const docc_call *call);
 DOCC_EXPORT int32_t docc_run(const docc_call *call);
+/* After a `docc_run` that has failed, with the same call: restores what that updated in place. */
+DOCC_EXPORT int32_t docc_undo(const docc_call *call);
 DOCC_EXPORT int64_t docc_prepare_workspace(const docc_call *call);
 DOCC_EXPORT int64_t docc_run_workspace(const docc_call *call);
 
@@ -34,6 +40,9 @@ DOCC_EXPORT const char *docc_unsupported(void);
 #define docc_size(call, position) ((call)->sizes[position])
 #define docc_transient(call, offset) ((void *)((call)->workspace + (offset)))
 #define docc_threads(call) ((call)->threads)
+#define docc_entry_of(call) ((call)->entry)
+#define docc_updates(call) (*(call)->updates)
+#define docc_note_updates(call, count) ((call)->updates ? *(call)->updates = (count) : 0)
 #define docc_given(address) ((address) != 0)
 #define docc_flag(address) (*(const uint8_t *)(address) != 0)
 #define docc_extern(call, index, ...) \

@@ -52,12 +52,4 @@ int32_t docc_submit(const docc_call *call, const int64_t *words, int64_t length)
 /* Waits for the stream. Gives the bool at `address`, or a status with its sign turned. */
 int32_t docc_read_flag(const docc_call *call, const void *address);
 
-/* Calls an entry point on a device. Unless it `waits`, it returns once the work is queued, and a
-   fault then stops the device, since nobody would hear of it otherwise. */
-DOCC_EXPORT int32_t docc_gpu_call(int32_t (*entry)(const docc_call *), const docc_call *call,
-                                  int32_t device, int32_t waits);
-
-/* Warnings go to the standard error, unless this was given a function. */
-DOCC_EXPORT void docc_gpu_on_warning(void (*warn)(const char *));
-
 #endif

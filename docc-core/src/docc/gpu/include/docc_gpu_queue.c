@@ -29,10 +29,6 @@ typedef struct {
 } gpu;
 
 static gpu gpus[DOCC_MOST_DEVICES] = {[0 ... DOCC_MOST_DEVICES - 1] = {PTHREAD_MUTEX_INITIALIZER}};
-static _Thread_local bool is_unattended;
-static void (*warn)(const char *);
-
-void docc_gpu_on_warning(void (*function)(const char *)) { warn = function; }
 
 static int32_t current_gpu(gpu **found) {
   int index;
@@ -51,7 +47,7 @@ static int own_fault_place(void) {
   return place;
 }
 
-static int fault_place(void) { return is_unattended ? 0 : own_fault_place(); }
+static int fault_place(const docc_call *call) { return call->is_unattended ? 0 : own_fault_place(); }
 
 /* A fatal fault stays, since the device does not recover from it. */
 static int32_t take_fault(gpu *gpu, int place) {
@@ -109,7 +105,7 @@ static int32_t launch_steps(launch launch, int64_t length, double *timers) {
 
 /* Loading */
 
-static int32_t check_instruction(gpu *gpu, void **kernels, int32_t check) {
+static int32_t check_instruction(gpu *gpu, const docc_call *call, void **kernels, int32_t check) {
   int place = own_fault_place();
   int64_t step[DOCC_STEP_HEAD] = {check, 1, -1};
   PASS_ON(launch_step(&(launch){kernels, step, gpu->mapped_faults + place, gpu->stream}));
@@ -122,7 +118,7 @@ static int32_t check_instruction(gpu *gpu, void **kernels, int32_t check) {
            "docc: a matrix instruction gave a wrong result in %s on this GPU. Plain kernels, which "
            "are much slower, take its place. Please report this.",
            docc_code.kernels[check].name);
-  warn ? warn(text) : (void)fprintf(stderr, "%s\n", text);
+  call->warn ? call->warn(text) : (void)fprintf(stderr, "%s\n", text);
   return 0;
 }
 
@@ -132,7 +128,7 @@ static bool is_check(int32_t kernel) {
   return false;
 }
 
-static int32_t load_kernels(gpu *gpu, void **modules, void **kernels) {
+static int32_t load_kernels(gpu *gpu, const docc_call *call, void **modules, void **kernels) {
   char purpose[96];
   snprintf(purpose, sizeof purpose, "load code that was built for %s", docc_code.architecture);
   for (int32_t n = 0; n < docc_code.image_count; n++)
@@ -142,11 +138,11 @@ static int32_t load_kernels(gpu *gpu, void **modules, void **kernels) {
     TRY(driver.find_kernel(&kernels[n], modules[kernel->image], kernel->name), purpose);
   }
   for (int32_t n = 0; n < docc_code.kernel_count; n++)
-    if (is_check(n)) PASS_ON(check_instruction(gpu, kernels, n));
+    if (is_check(n)) PASS_ON(check_instruction(gpu, call, kernels, n));
   return 0;
 }
 
-static int32_t load(gpu *gpu) {
+static int32_t load(gpu *gpu, const docc_call *call) {
   if (!gpu->stream) TRY(driver.create_stream(&gpu->stream, DOCC_STREAM_NON_BLOCKING), "make a stream");
   if (!gpu->faults) {
     void *memory;
@@ -162,7 +158,7 @@ static int32_t load(gpu *gpu) {
   void **kernels = calloc(docc_code.kernel_count + docc_code.image_count, sizeof(void *));
   if (!kernels) return fail("the host is out of memory");
   void **modules = kernels + docc_code.kernel_count;
-  int32_t status = load_kernels(gpu, modules, kernels);
+  int32_t status = load_kernels(gpu, call, modules, kernels);
   if (status) {
     /* The first failure is the one to report. */
     for (int32_t n = 0; n < docc_code.image_count && modules[n]; n++) driver.unload_module(modules[n]);
@@ -221,8 +217,8 @@ static bool is_worth_a_graph(const int64_t *words, int64_t length) {
 
 static int32_t submit(gpu *gpu, const docc_call *call, const int64_t *words, int64_t length) {
   PASS_ON(take_fault(gpu, 0));
-  if (!gpu->kernels) PASS_ON(load(gpu));
-  launch steps = {gpu->kernels, words, gpu->mapped_faults + fault_place(), call->stream};
+  if (!gpu->kernels) PASS_ON(load(gpu, call));
+  launch steps = {gpu->kernels, words, gpu->mapped_faults + fault_place(call), call->stream};
   if (call->seconds || !gpu->replays || !is_worth_a_graph(words, length))
     return launch_steps(steps, length, call->seconds);
   /* A caller who captures a graph of their own gets the kernels in that. */
@@ -245,7 +241,7 @@ int32_t docc_submit(const docc_call *call, const int64_t *words, int64_t length)
 int32_t docc_device_finish(const docc_call *call) {
   gpu *gpu;
   PASS_ON(current_gpu(&gpu));
-  int32_t status = wait_for(call->stream), fault = take_fault(gpu, fault_place());
+  int32_t status = wait_for(call->stream), fault = take_fault(gpu, fault_place(call));
   return fault ? fault : status;
 }
 
@@ -254,21 +250,4 @@ int32_t docc_read_flag(const docc_call *call, const void *address) {
   int32_t status = checked(driver.copy_out(&flag, address, 1, call->stream), "copy from the GPU");
   if (!status) status = docc_device_finish(call);
   return status ? -status : flag != 0;
-}
-
-int32_t docc_gpu_call(int32_t (*entry)(const docc_call *), const docc_call *call, int32_t device,
-                      int32_t waits) {
-  int32_t previous;
-  PASS_ON(docc_device_enter(device, &previous));
-  bool was_unattended = is_unattended;
-  is_unattended = !waits;
-  int32_t status = entry(call);
-  if (waits) {
-    /* Also after a failure, so that nothing is still running when the caller frees its buffers. */
-    int32_t finished = docc_device_finish(call);
-    status = status ? status : finished;
-  }
-  is_unattended = was_unattended;
-  docc_device_leave(previous);
-  return status;
 }

@@ -8,138 +8,110 @@
 #ifndef DOCC_H
 #define DOCC_H
 
-#include <dlfcn.h>
-#include <errno.h>
-#include <stdarg.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include "docc_abi.h"
+#include "docc_folder.h"
 
-#define DOCC_ABI_VERSION 1    /* Of the structures below. */
-#define DOCC_FORMAT_VERSION 1 /* Of the folder. */
-#define DOCC_MAX_RANK 16
-#define DOCC_MAX_HEADER_BYTES (16 << 20) /* Of a manifest, and of the header of a weights file. */
+/* The state of one user of a model. It keeps the model's weights, so it may outlive the module. */
+typedef struct docc_session {
+  long users_;
+  docc_tables_ tables_;
+  docc_instance *instance_;
+} docc_session;
 
-typedef enum docc_status {
-  DOCC_OK,
-  DOCC_ERROR_INPUT,   /* A wrong count, name, shape, dtype or device of a tensor. */
-  DOCC_ERROR_FILE,    /* Missing, damaged, too new, or part of another model. */
-  DOCC_ERROR_DEVICE,  /* Not exported, not present, or failing. */
-  DOCC_ERROR_MEMORY,  /* An allocation failed. */
-  DOCC_ERROR_INDEX,   /* The model met an index out of range, such as an unknown token. */
-  DOCC_ERROR_DIVISION /* The model divided an integer by zero. */
-} docc_status;
-
-typedef struct docc_error {
-  char text[1024];
-} docc_error;
-
-typedef enum docc_dtype {
-  DOCC_FLOAT32, DOCC_FLOAT64, DOCC_FLOAT16, DOCC_BFLOAT16,
-  DOCC_INT8, DOCC_INT16, DOCC_INT32, DOCC_INT64,
-  DOCC_UINT8, DOCC_UINT16, DOCC_UINT32, DOCC_UINT64,
-  DOCC_BOOL
-} docc_dtype;
-
-/* Row-major, with no gaps. To describe your own memory, leave the last two fields zero. */
-typedef struct docc_tensor {
-  void *data;
-  int32_t dtype; /* A docc_dtype. */
-  int32_t rank;
-  int64_t shape[DOCC_MAX_RANK];
-  const char *device; /* Such as "cuda:1". Null is "cpu". */
-  void (*release)(void *owner);
-  void *owner;
-} docc_tensor;
-
-/* What a model takes or gives in one place. */
-typedef struct docc_spec {
-  const char *name;
-  int32_t dtype;
-  int32_t rank;
-  const int64_t *shape; /* -1 where it is dynamic. */
-  const char *text;     /* Such as "float32[batch, 1000]". */
-} docc_spec;
-
-typedef struct docc_interface {
-  const char *model_id;
-  int64_t input_count, output_count, param_count;
-  const docc_spec *inputs, *outputs, *params;
-} docc_interface;
-
-typedef struct docc_instance docc_instance;
-
-/* The ABI: each library exports one of these as `docc_exported`. The functions after it are the
-   easier way to use it, and say what its entries do. */
-typedef struct docc_api {
-  int64_t abi_version;
-  const docc_interface *model;
-  const char *(*unsupported)(void); /* Null, or what this machine lacks. */
-  int32_t (*dlpack_type)(void);
-  docc_status (*create)(const char *device, docc_instance **, docc_error *);
-  void (*destroy)(docc_instance *);
-  const char *(*device)(const docc_instance *);
-  int64_t (*threads)(docc_instance *, int64_t count);
-  docc_status (*load_file)(docc_instance *, const char *path, docc_error *);
-  docc_status (*load_memory)(docc_instance *, const void *bytes, int64_t length, docc_error *);
-  docc_status (*set_params)(docc_instance *, const char *const *names, const docc_tensor *values,
-                            int64_t count, docc_error *);
-  /* One set of weights in host memory, as `param_count` tensors to read and then release. */
-  docc_status (*get_params)(docc_instance *, docc_tensor *values, docc_error *);
-  /* What can be checked of one input without the others, and apart from its device. */
-  docc_status (*check_input)(int64_t position, const docc_tensor *, docc_error *);
-  docc_status (*forward)(docc_instance *, const docc_tensor *inputs, int64_t input_count,
-                         docc_tensor *outputs, int64_t output_count, docc_error *);
-  /* The time of `calls` runs in a row, by the device's clock. */
-  docc_status (*time)(docc_instance *, const docc_tensor *inputs, int64_t input_count,
-                      int64_t calls, double *seconds, docc_error *);
-  /* Among the host and the devices of this library's kind. */
-  docc_status (*copy)(const docc_tensor *, const char *device, docc_tensor *copy, docc_error *);
-} docc_api;
-
+/* A model and its weights on one device. */
 typedef struct docc_module {
-  const docc_api *api;
-  docc_instance *instance;
-  char folder[4096];
+  docc_session *session; /* The one that `docc_forward` uses. */
+  docc_folder_ *folder_;
 } docc_module;
+
+/* Modules */
 
 /* `path` is an exported folder, or one library in it. `device` is "cpu", "cuda", "cuda:1"... */
 static inline docc_status docc_load(const char *path, const char *device, docc_module **module,
                                     docc_error *error);
 
-/* Moves the module and its current weights to another device that was exported. */
+/* Moves the module to another device that was exported, with its current weights and its own
+   session. Other sessions stay where they are. */
 static inline docc_status docc_move(docc_module *module, const char *device, docc_error *error);
 
 /* A copy of `tensor` on the host, or on any device for which `module` was exported. */
 static inline docc_status docc_copy(const docc_module *module, const docc_tensor *tensor,
                                     const char *device, docc_tensor *copy, docc_error *error);
 
+static inline void docc_session_free(docc_session *session);
+
 static inline void docc_free(docc_module *module) {
-  if (module && module->instance) module->api->destroy(module->instance);
-  free(module);
+  if (module) docc_session_free(module->session), docc_drop_folder_(module->folder_), free(module);
 }
 
+/* Of the first entry. */
 static inline const docc_interface *docc_describe(const docc_module *module) {
-  return module->api->model;
+  return module->session->tables_.api->model;
 }
+
+/* Null past the last. */
+static inline const char *docc_entry_name(const docc_session *session, int64_t position) {
+  if (!session->tables_.sessions) return position ? NULL : "forward";
+  const docc_entry *entry = session->tables_.sessions->entry(position);
+  return entry ? entry->name : NULL;
+}
+
+/* Null if the model has no such entry. */
+static inline const docc_interface *docc_describe_entry(const docc_session *session,
+                                                        const char *entry);
 
 static inline const char *docc_device_of(const docc_module *module) {
-  return module->api->device(module->instance);
+  return module->session->tables_.api->device(module->session->instance_);
 }
 
 /* Sets how many threads a call may use, if `count` is positive, and gives that number. */
 static inline int64_t docc_thread_count(docc_module *module, int64_t count) {
-  return module->api->threads(module->instance, count);
+  return module->session->tables_.api->threads(module->session->instance_, count);
 }
 
-/* Fills `outputs` with new tensors on the module's device. Each is valid until you release it. */
+/* These three replace all weights at once: by a safetensors file, by the contents of one, or by
+   tensors on the host. They keep no pointer. Calls in progress finish with the old weights. */
+static inline docc_status docc_load_params(docc_module *module, const char *path,
+                                           docc_error *error) {
+  return module->session->tables_.api->load_file(module->session->instance_, path, error);
+}
+
+static inline docc_status docc_load_params_from_memory(docc_module *module, const void *bytes,
+                                                       int64_t length, docc_error *error) {
+  const docc_session *own = module->session;
+  return own->tables_.api->load_memory(own->instance_, bytes, length, error);
+}
+
+static inline docc_status docc_set_params(docc_module *module, const char *const *names,
+                                          const docc_tensor *values, int64_t count,
+                                          docc_error *error) {
+  const docc_session *own = module->session;
+  return own->tables_.api->set_params(own->instance_, names, values, count, error);
+}
+
+/* Calls */
+
+/* Fills `outputs` with new tensors on the model's device. Each is valid until you release it.
+   A null `entry` is the first. `names` has one for each input, or is null for the model's order. */
+static inline docc_status docc_session_call(docc_session *session, const char *entry,
+                                            const char *const *names, const docc_tensor *inputs,
+                                            int64_t input_count, docc_tensor *outputs,
+                                            int64_t output_count, docc_error *error);
+
+/* The first entry, in the module's own session. */
 static inline docc_status docc_forward(const docc_module *module, const docc_tensor *inputs,
                                        int64_t input_count, docc_tensor *outputs,
                                        int64_t output_count, docc_error *error) {
-  return module->api->forward(module->instance, inputs, input_count, outputs, output_count, error);
+  return docc_session_call(module->session, NULL, NULL, inputs, input_count, outputs, output_count,
+                           error);
+}
+
+static inline docc_status docc_forward_by_name(const docc_module *module, const char *const *names,
+                                               const docc_tensor *inputs, int64_t input_count,
+                                               docc_tensor *outputs, int64_t output_count,
+                                               docc_error *error) {
+  return docc_session_call(module->session, NULL, names, inputs, input_count, outputs, output_count,
+                           error);
 }
 
 static inline void docc_release(docc_tensor *tensor) {
@@ -147,233 +119,185 @@ static inline void docc_release(docc_tensor *tensor) {
   memset(tensor, 0, sizeof *tensor);
 }
 
-/* These three replace all weights at once: by a safetensors file, by the contents of one, or by
-   tensors on the host. They keep no pointer. Calls in progress finish with the old weights. */
-static inline docc_status docc_load_params(docc_module *module, const char *path,
+/* Sessions */
+
+static inline docc_status docc_session_open_(docc_session *from, int copies, docc_session **made,
+                                             docc_error *error);
+
+/* With the state that the model was exported with. */
+static inline docc_status docc_session_new(const docc_module *module, docc_session **session,
                                            docc_error *error) {
-  return module->api->load_file(module->instance, path, error);
+  return docc_session_open_(module->session, 0, session, error);
 }
 
-static inline docc_status docc_load_params_from_memory(docc_module *module, const void *bytes,
-                                                       int64_t length, docc_error *error) {
-  return module->api->load_memory(module->instance, bytes, length, error);
+static inline docc_status docc_session_copy(docc_session *session, docc_session **copy,
+                                            docc_error *error) {
+  return docc_session_open_(session, 1, copy, error);
 }
 
-static inline docc_status docc_set_params(docc_module *module, const char *const *names,
-                                          const docc_tensor *values, int64_t count,
-                                          docc_error *error) {
-  return module->api->set_params(module->instance, names, values, count, error);
+static inline docc_status docc_session_reset(docc_session *session, docc_error *error) {
+  const docc_session_api *api = session->tables_.sessions;
+  return api ? api->reset(session->instance_, error) : DOCC_OK;
 }
 
-/* The rest finds a folder's library for a device. All other work is done in that library. */
+/* The rest defines what was only declared above. */
 
-__attribute__((format(printf, 3, 4))) static inline docc_status
-docc_fail_(docc_error *error, docc_status status, const char *format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  if (error) vsnprintf(error->text, sizeof error->text, format, arguments);
-  va_end(arguments);
+static inline void docc_session_free(docc_session *session) {
+  if (!session || __atomic_sub_fetch(&session->users_, 1, __ATOMIC_ACQ_REL)) return;
+  if (session->instance_) session->tables_.api->destroy(session->instance_);
+  free(session);
+}
+
+/* It has no instance yet. */
+static inline docc_status docc_session_start_(docc_tables_ tables, docc_session **made,
+                                              docc_error *error) {
+  if (!(*made = (docc_session *)calloc(1, sizeof **made)))
+    return docc_fail_(error, DOCC_ERROR_MEMORY, "no memory for a session");
+  (*made)->users_ = 1, (*made)->tables_ = tables;
+  return DOCC_OK;
+}
+
+static inline docc_status docc_session_open_(docc_session *from, int copies, docc_session **made,
+                                             docc_error *error) {
+  const docc_session_api *api = from->tables_.sessions;
+  if (!api) return __atomic_add_fetch(&from->users_, 1, __ATOMIC_RELAXED), *made = from, DOCC_OK;
+  docc_status status = docc_session_start_(from->tables_, made, error);
+  if (!status) status = api->open(from->instance_, copies, &(*made)->instance_, error);
+  if (status) docc_session_free(*made), *made = NULL;
   return status;
 }
 
-/* Whether two devices, such as "cuda" and "cuda:1", are of one kind. */
-static inline int docc_same_kind_(const char *a, const char *b) {
-  size_t length = strcspn(a, ":");
-  return length == strcspn(b, ":") && !strncmp(a, b, length);
+/* -1 if there is none of this name. */
+static inline int64_t docc_entry_position_(const docc_session *session, const char *entry) {
+  const char *name;
+  for (int64_t n = 0; (name = docc_entry_name(session, n)); n++)
+    if (!entry || !strcmp(name, entry)) return n;
+  return -1;
 }
 
-/* Just past the JSON string that starts at `at`, or at the end of the text. */
-static inline const char *docc_past_string_(const char *at) {
-  for (at++; *at && *at != '"'; at++) at += at[0] == '\\' && at[1];
-  return at + (*at == '"');
+static inline const docc_interface *docc_describe_entry(const docc_session *session,
+                                                        const char *entry) {
+  int64_t position = docc_entry_position_(session, entry);
+  if (position <= 0) return position ? NULL : session->tables_.api->model;
+  return &session->tables_.sessions->entry(position)->interface;
 }
 
-/* Copies the value of the next `key` and moves past it. The format never makes a key of a user's
-   text, and the values read here have no escapes, so nothing more of JSON is needed. */
-static inline int docc_next_(const char **at, const char *key, char value[128]) {
-  for (const char *start; (start = strchr(*at, '"'));) {
-    *at = docc_past_string_(start);
-    if ((size_t)(*at - start) != strlen(key) + 2 || strncmp(start + 1, key, strlen(key))) continue;
-    const char *next = *at + strspn(*at, " \t\r\n");
-    if (*next != ':') continue;
-    next += strspn(next, ": \t\r\n");
-    next += *next == '"';
-    size_t length = strcspn(next, "\",} \t\r\n");
-    snprintf(value, 128, "%.*s", (int)length, next);
-    return 1;
-  }
-  return 0;
-}
-
-static inline int docc_is_whole_json_(const char *at) {
-  long depth = 0;
-  for (; *at; at = *at == '"' ? docc_past_string_(at) : at + 1) {
-    depth += *at == '{';
-    if (*at == '}' && !--depth) return !at[1 + strspn(at + 1, " \t\r\n")];
-  }
-  return 0;
-}
-
-static inline docc_status docc_open_file_(const char *path, FILE **file, struct stat *about,
-                                          docc_error *error) {
-  int missing = stat(path, about);
-  if (!missing && !S_ISREG(about->st_mode))
-    return docc_fail_(error, DOCC_ERROR_FILE, "%s is not a regular file", path);
-  if (missing || !(*file = fopen(path, "rbe")))
-    return docc_fail_(error, DOCC_ERROR_FILE, "cannot read %s: %s", path, strerror(errno));
-  return DOCC_OK;
-}
-
-static inline docc_status docc_read_manifest_(const char *folder, char **text, docc_error *error) {
-  char path[4352], version[128] = "none";
-  struct stat about;
-  FILE *file = NULL;
-  snprintf(path, sizeof path, "%s/manifest.json", folder);
-  docc_status status = docc_open_file_(path, &file, &about, error);
-  if (status) return status;
-  int fits = about.st_size <= DOCC_MAX_HEADER_BYTES;
-  if (fits && (*text = (char *)malloc((size_t)about.st_size + 1)))
-    (*text)[fread(*text, 1, (size_t)about.st_size, file)] = 0;
-  fclose(file);
-  if (!fits)
-    return docc_fail_(error, DOCC_ERROR_FILE, "%s has %lld bytes, and the limit is %d", path,
-                      (long long)about.st_size, DOCC_MAX_HEADER_BYTES);
-  if (!*text) return docc_fail_(error, DOCC_ERROR_MEMORY, "no memory to read %s", path);
-  if (!docc_is_whole_json_(*text))
-    return docc_fail_(error, DOCC_ERROR_FILE, "%s is truncated or is not JSON", path);
-  const char *at = *text;
-  docc_next_(&at, "format_version", version);
-  if (strtol(version, NULL, 10) == DOCC_FORMAT_VERSION) return DOCC_OK;
-  return docc_fail_(error, DOCC_ERROR_FILE,
-                    "%s has format version %s, but this docc.h reads version %d. Build with the "
-                    "headers that came with the model.", path, version, DOCC_FORMAT_VERSION);
-}
-
-static inline docc_status docc_open_library_(const char *folder, const char *name,
-                                             const char *model_id, const docc_api **api,
+static inline docc_status docc_put_in_order_(const docc_interface *face, const char *const *names,
+                                             const docc_tensor *inputs, docc_tensor *ordered,
                                              docc_error *error) {
-  char path[4608];
-  struct stat about;
-  FILE *file = NULL;
-  snprintf(path, sizeof path, "%s/%s", folder, name);
-  if (strchr(name, '/'))
-    return docc_fail_(error, DOCC_ERROR_FILE, "the library %s is not in %s", name, folder);
-  docc_status status = docc_open_file_(path, &file, &about, error);
-  if (status) return status;
-
-  /* dlopen crashes on a truncated file. An ELF header says where the table at the end lies. */
-  struct { char start[40]; uint64_t table; char middle[10]; uint16_t entry, entries, last; } elf;
-  int is_elf = fread(&elf, sizeof elf, 1, file) && !memcmp(elf.start, "\177ELF", 4);
-  fclose(file);
-  uint64_t needed = is_elf ? elf.table + (uint64_t)elf.entry * elf.entries : 0;
-  if (!is_elf) return docc_fail_(error, DOCC_ERROR_FILE, "%s is truncated or no library", path);
-  if (needed > (uint64_t)about.st_size)
-    return docc_fail_(error, DOCC_ERROR_FILE, "%s is truncated: expected %llu bytes, found %lld",
-                      path, (unsigned long long)needed, (long long)about.st_size);
-
-  /* For a path that it has seen, dlopen gives the old library even after a new export. So each
-     file gets a spelling of its own. None is ever closed: its threads may outlive the module. */
-  char spelling[2 * 64 + 1] = "";
-  for (uint64_t bits = about.st_ino; bits; bits >>= 1) strcat(spelling, bits & 1 ? "./" : "/");
-  snprintf(path, sizeof path, "%s/%s%s", folder, spelling, name);
-  void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  if (!library)
-    return docc_fail_(error, DOCC_ERROR_DEVICE,
-                      "cannot load %s/%s. It is for another family of CPUs, or needs a library "
-                      "that this machine lacks: %s", folder, name, dlerror());
-  *api = (const docc_api *)dlsym(library, "docc_exported");
-  if (!*api || (*api)->abi_version != DOCC_ABI_VERSION)
-    return docc_fail_(error, DOCC_ERROR_FILE, "%s/%s has ABI version %lld, but expected %d", folder,
-                      name, *api ? (long long)(*api)->abi_version : 0, DOCC_ABI_VERSION);
-  if (strcmp((*api)->model->model_id, model_id))
-    return docc_fail_(error, DOCC_ERROR_FILE, "%s/%s belongs to model %s, but expected %s", folder,
-                      name, (*api)->model->model_id, model_id);
-  if ((*api)->unsupported())
-    return docc_fail_(error, DOCC_ERROR_DEVICE,
-                      "%s/%s needs %s, which this machine lacks. Export for its hardware.", folder,
-                      name, (*api)->unsupported());
+  for (int64_t i = 0; i < face->input_count; i++) {
+    int64_t given = 0;
+    while (given < face->input_count && strcmp(names[given], face->inputs[i].name)) given++;
+    if (given == face->input_count)
+      return docc_fail_(error, DOCC_ERROR_INPUT, "expected the input \"%s\", but none has that name",
+                        face->inputs[i].name);
+    ordered[i] = inputs[given];
+  }
   return DOCC_OK;
 }
 
-/* The first library for `device` that this machine can run, or else the one called `only`. */
-static inline docc_status docc_find_(const char *folder, const char *only, const char *device,
-                                     const docc_api **api, docc_error *error) {
-  char *manifest = NULL, id[128] = "", kind[128], name[128], others[512] = "";
-  docc_status status = docc_read_manifest_(folder, &manifest, error);
-  const char *ids = manifest, *kinds = manifest, *names = manifest;
-  int tried = status != DOCC_OK, searching = !tried && docc_next_(&ids, "model_id", id);
-  while (searching && docc_next_(&kinds, "device", kind) && docc_next_(&names, "file", name)) {
-    if (docc_same_kind_(kind, device) && (!only || !strcmp(only, name))) {
-      status = docc_open_library_(folder, name, id, api, error);
-      tried = 1, searching = status == DOCC_ERROR_DEVICE;
-    }
-    size_t used = strlen(others);
-    if (used < 200) sprintf(others + used, "%s%s for \"%s\"", used ? ", " : "", name, kind);
+static inline docc_status docc_session_call(docc_session *session, const char *entry,
+                                            const char *const *names, const docc_tensor *inputs,
+                                            int64_t input_count, docc_tensor *outputs,
+                                            int64_t output_count, docc_error *error) {
+  const docc_interface *face = docc_describe_entry(session, entry);
+  if (!face)
+    return docc_fail_(error, DOCC_ERROR_INPUT, "the model has no entry \"%s\"; its first is \"%s\"",
+                      entry, docc_entry_name(session, 0));
+  docc_status status = DOCC_OK;
+  docc_tensor *ordered = NULL;
+  if (names && input_count == face->input_count) { /* The library names a wrong count. */
+    ordered = (docc_tensor *)calloc((size_t)input_count + 1, sizeof *ordered);
+    status = ordered ? docc_put_in_order_(face, names, inputs, ordered, error)
+                     : docc_fail_(error, DOCC_ERROR_MEMORY, "no memory for a call");
+    inputs = ordered;
   }
-  free(manifest);
-  if (tried) return status;
-  if (!*others) return docc_fail_(error, DOCC_ERROR_FILE, "%s/manifest.json is incomplete", folder);
-  return docc_fail_(error, DOCC_ERROR_DEVICE,
-                    "%s was not exported for \"%s\": the folder has %s. Choose one of those "
-                    "devices, or export again with a target for \"%s\".",
-                    only ? only : folder, device, others, device);
+  docc_request request = {docc_entry_position_(session, entry), names != NULL, inputs, input_count,
+                          outputs, output_count};
+  const docc_tables_ *tables = &session->tables_;
+  if (!status)
+    status = tables->sessions ? tables->sessions->call(session->instance_, &request, error)
+                              : tables->api->forward(session->instance_, inputs, input_count,
+                                                     outputs, output_count, error);
+  free(ordered);
+  return status;
+}
+
+/* A session on `device` that has no weights yet. */
+static inline docc_status docc_create_(docc_tables_ tables, const char *device, docc_session **made,
+                                       docc_error *error) {
+  docc_status status = docc_session_start_(tables, made, error);
+  return status ? status : tables.api->create(device, &(*made)->instance_, error);
 }
 
 static inline docc_status docc_load(const char *path, const char *device, docc_module **module,
                                     docc_error *error) {
-  char here[4096] = "", weights[4352], *only = NULL;
+  char weights[4352], *only = NULL;
   struct stat about;
   *module = NULL;
   device = device ? device : "cpu";
-  if (stat(path, &about) || (*path != '/' && !getcwd(here, sizeof here)))
+  if (stat(path, &about))
     return docc_fail_(error, DOCC_ERROR_FILE, "cannot read %s: %s", path, strerror(errno));
-  if (strlen(here) + strlen(path) + 2 > sizeof(*module)->folder)
-    return docc_fail_(error, DOCC_ERROR_FILE, "the path is too long: %s", path);
   docc_module *loaded = (docc_module *)calloc(1, sizeof *loaded);
-  if (!loaded) return docc_fail_(error, DOCC_ERROR_MEMORY, "no memory to load %s", path);
-  strcat(strcat(strcpy(loaded->folder, here), *here ? "/" : ""), path);
-  if (!S_ISDIR(about.st_mode) && (only = strrchr(loaded->folder, '/'))) *only++ = 0;
-  snprintf(weights, sizeof weights, "%s/weights.safetensors", loaded->folder);
+  docc_folder_ *folder = loaded ? (docc_folder_ *)calloc(1, sizeof *folder) : NULL;
+  if (!folder) return free(loaded), docc_fail_(error, DOCC_ERROR_MEMORY, "no memory to load %s", path);
+  loaded->folder_ = folder, folder->users = 1;
+  const char *here = S_ISDIR(about.st_mode) || strchr(path, '/') ? "" : "./";
+  snprintf(folder->path, sizeof folder->path, "%s%s", here, path); /* `stat` takes no longer one. */
+  if (!S_ISDIR(about.st_mode) && (only = strrchr(folder->path, '/'))) *only++ = 0;
+  snprintf(weights, sizeof weights, "%s/weights.safetensors", folder->path);
 
-  docc_status status = docc_find_(loaded->folder, only, device, &loaded->api, error);
-  if (!status) status = loaded->api->create(device, &loaded->instance, error);
+  docc_tables_ tables = {NULL, NULL};
+  docc_status status = docc_read_folder_(folder, error);
+  if (!status) status = docc_find_(folder, only, device, &tables, error);
+  if (!status) status = docc_create_(tables, device, &loaded->session, error);
   if (!status) status = docc_load_params(loaded, weights, error);
   if (status) docc_free(loaded);
   else *module = loaded;
   return status;
 }
 
-static inline docc_status docc_api_for_(const docc_module *module, const char *device,
-                                        const docc_api **api, docc_error *error) {
-  *api = module->api;
+static inline docc_status docc_tables_for_(const docc_module *module, const char *device,
+                                           docc_tables_ *tables, docc_error *error) {
+  *tables = module->session->tables_;
   if (docc_same_kind_(device, docc_device_of(module))) return DOCC_OK;
-  docc_status status = docc_find_(module->folder, NULL, device, api, error);
-  if (status || !strcmp((*api)->model->model_id, module->api->model->model_id)) return status;
-  return docc_fail_(error, DOCC_ERROR_FILE, "%s holds another model by now", module->folder);
+  return docc_find_(module->folder_, NULL, device, tables, error);
 }
 
-static inline docc_status docc_move(docc_module *module, const char *device, docc_error *error) {
-  const docc_interface *model = docc_describe(module);
-  const docc_api *api = NULL;
-  docc_instance *moved = NULL;
-  docc_status status = docc_api_for_(module, device, &api, error);
-  if (!status) status = api->create(device, &moved, error);
-  if (status) return status;
-  if (!strcmp(api->device(moved), docc_device_of(module))) return api->destroy(moved), DOCC_OK;
-
+/* The weights and the state. */
+static inline docc_status docc_carry_over_(const docc_session *from, docc_session *to,
+                                           docc_error *error) {
+  const docc_interface *model = from->tables_.api->model;
   size_t count = (size_t)model->param_count;
   docc_tensor *values = (docc_tensor *)calloc(count + 1, sizeof *values);
   const char **names = (const char **)calloc(count + 1, sizeof *names);
-  for (size_t i = 0; names && i < count; i++) names[i] = model->params[i].name;
-  status = values && names ? module->api->get_params(module->instance, values, error)
-                           : docc_fail_(error, DOCC_ERROR_MEMORY, "no memory to move the model");
-  if (!status) status = api->set_params(moved, names, values, model->param_count, error);
-  for (size_t i = 0; values && i < count; i++) docc_release(&values[i]);
+  for (size_t p = 0; names && p < count; p++) names[p] = model->params[p].name;
+  docc_status status = values && names
+      ? from->tables_.api->get_params(from->instance_, values, error)
+      : docc_fail_(error, DOCC_ERROR_MEMORY, "no memory to move the model");
+  if (!status)
+    status = to->tables_.api->set_params(to->instance_, names, values, model->param_count, error);
+  for (int64_t p = 0; values && p < model->param_count; p++) {
+    docc_release(&values[p]);
+    if (status || !from->tables_.sessions) continue;
+    status = from->tables_.sessions->get_state(from->instance_, p, &values[p], error);
+    if (values[p].data) status = to->tables_.sessions->set_state(to->instance_, p, &values[p], error);
+    docc_release(&values[p]);
+  }
   free(values), free(names);
-  if (status) return api->destroy(moved), status;
-  module->api->destroy(module->instance);
-  module->api = api, module->instance = moved;
-  return DOCC_OK;
+  return status;
+}
+
+static inline docc_status docc_move(docc_module *module, const char *device, docc_error *error) {
+  docc_tables_ tables;
+  docc_session *other = NULL, *own = module->session;
+  docc_status status = docc_tables_for_(module, device, &tables, error);
+  if (!status) status = docc_create_(tables, device, &other, error);
+  if (!status && strcmp(tables.api->device(other->instance_), docc_device_of(module)) &&
+      !(status = docc_carry_over_(own, other, error)))
+    module->session = other, other = own;
+  docc_session_free(other);
+  return status;
 }
 
 /* `from` and `to` serve the two devices. Between two kinds, the way leads through the host. */
@@ -391,14 +315,15 @@ static inline docc_status docc_copy_between_(const docc_api *from, const docc_ap
 
 static inline docc_status docc_copy(const docc_module *module, const docc_tensor *tensor,
                                     const char *device, docc_tensor *copy, docc_error *error) {
-  const docc_api *from = NULL, *to = NULL;
+  docc_tables_ from = {NULL, NULL}, to = {NULL, NULL};
   docc_status status = DOCC_OK;
   if (tensor->device && !docc_same_kind_(tensor->device, "cpu"))
-    status = docc_api_for_(module, tensor->device, &from, error);
+    status = docc_tables_for_(module, tensor->device, &from, error);
   if (!status && !docc_same_kind_(device, "cpu"))
-    status = docc_api_for_(module, device, &to, error);
+    status = docc_tables_for_(module, device, &to, error);
   if (status) return status;
-  return docc_copy_between_(from, from || to ? to : module->api, tensor, device, copy, error);
+  if (!from.api && !to.api) to = module->session->tables_;
+  return docc_copy_between_(from.api, to.api, tensor, device, copy, error);
 }
 
 #endif

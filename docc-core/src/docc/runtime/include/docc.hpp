@@ -12,7 +12,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -67,8 +66,12 @@ class Libraries {
 
   void add(const docc_module &module) {
     std::lock_guard<std::mutex> guard(mutex_);
-    folders_.insert(module.folder);
-    apis_.emplace(kind(docc_device_of(&module)), module.api);
+    apis_.emplace(kind(docc_device_of(&module)), module.session->tables_.api);
+    for (const docc_library_ *it = module.folder_->libraries; it; it = it->next) {
+      if (kind(it->device) == "cpu" || apis_.count(it->device)) continue;
+      __atomic_add_fetch(&module.folder_->users, 1, __ATOMIC_RELAXED);
+      folders_[it->device].reset(module.folder_, docc_drop_folder_);
+    }
   }
 
   // Null for the host, which every library serves.
@@ -77,10 +80,10 @@ class Libraries {
     std::lock_guard<std::mutex> guard(mutex_);
     if (apis_.count(kind(device))) return apis_[kind(device)];
     docc_error error = {"load a model that was exported for it first"};
-    const docc_api *api = nullptr;
-    for (const std::string &folder : folders_)
-      if (!docc_find_(folder.c_str(), nullptr, device.c_str(), &api, &error))
-        return apis_[kind(device)] = api;
+    docc_tables_ tables{};
+    if (folders_.count(kind(device)) &&
+        !docc_find_(folders_[kind(device)].get(), nullptr, device.c_str(), &tables, &error))
+      return apis_[kind(device)] = tables.api;
     throw Error(DOCC_ERROR_DEVICE, "cannot move a tensor to or from " + device + ": " + error.text);
   }
 
@@ -88,7 +91,7 @@ class Libraries {
   static std::string kind(const std::string &device) { return device.substr(0, device.find(':')); }
 
   std::mutex mutex_;
-  std::set<std::string> folders_;
+  std::map<std::string, std::shared_ptr<docc_folder_>> folders_;  // The latest for each kind.
   std::map<std::string, const docc_api *> apis_;
 };
 
@@ -156,7 +159,7 @@ class Tensor {
   }
 
  private:
-  friend class Module;
+  friend class Entry;
 
   struct Held {
     docc_tensor raw{};
@@ -171,6 +174,87 @@ class Tensor {
   std::shared_ptr<Held> held_ = std::make_shared<Held>();
 };
 
+// One method of a model, in one session.
+class Entry {
+ public:
+  // The outputs are new tensors on the model's device, and may outlive it.
+  std::vector<Tensor> operator()(const std::vector<Tensor> &inputs) const {
+    std::vector<docc_tensor> given;
+    for (const Tensor &input : inputs) given.push_back(input.raw());
+    return call(nullptr, given);
+  }
+
+  std::vector<Tensor> by_name(const std::map<std::string, Tensor> &inputs) const {
+    std::vector<docc_tensor> given;
+    std::vector<const char *> names;
+    for (const auto &[name, input] : inputs) {
+      names.push_back(name.c_str());
+      given.push_back(input.raw());
+    }
+    return call(names.data(), given);
+  }
+
+  // The names, dtypes and shapes of the inputs, outputs and weights.
+  const docc_interface &describe() const { return *docc_describe_entry(session_.get(), name_); }
+
+ private:
+  friend class Session;
+
+  Entry(std::shared_ptr<docc_session> session, const char *name) : session_(session), name_(name) {}
+
+  std::vector<Tensor> call(const char *const *names, const std::vector<docc_tensor> &given) const {
+    std::vector<docc_tensor> made(size_t(describe().output_count));
+    std::vector<Tensor> outputs(made.size());
+    detail::call(docc_session_call, session_.get(), name_, names, given.data(),
+                 int64_t(given.size()), made.data(), int64_t(made.size()));
+    for (size_t o = 0; o < made.size(); o++) outputs[o].held_->raw = made[o];
+    return outputs;
+  }
+
+  std::shared_ptr<docc_session> session_;
+  const char *name_;  // The library's own text.
+};
+
+// The state of one user of a model, for one thread at a time. It may outlive its module.
+class Session {
+ public:
+  Session(Session &&) = default;
+  Session &operator=(Session &&) = default;
+
+  // These two call the first entry.
+  std::vector<Tensor> forward(const std::vector<Tensor> &inputs) const { return at(0)(inputs); }
+
+  std::vector<Tensor> forward_by_name(const std::map<std::string, Tensor> &inputs) const {
+    return at(0).by_name(inputs);
+  }
+
+  Entry entry(const std::string &name) const {
+    std::string known;
+    for (int64_t n = 0; const char *each = docc_entry_name(session_.get(), n); n++) {
+      if (name == each) return at(n);
+      known += std::string(n ? ", \"" : "\"") + each + "\"";
+    }
+    throw Error(DOCC_ERROR_INPUT, "the model has no entry \"" + name + "\"; it has " + known);
+  }
+
+  // Back to the state that the model was exported with.
+  void reset() { detail::call(docc_session_reset, session_.get()); }
+
+  Session copy() const {
+    docc_session *made = nullptr;
+    detail::call(docc_session_copy, session_.get(), &made);
+    return Session(made);
+  }
+
+ private:
+  friend class Module;
+
+  explicit Session(docc_session *owned) : session_(owned, docc_session_free) {}
+  Entry at(int64_t position) const { return {session_, docc_entry_name(session_.get(), position)}; }
+
+  std::shared_ptr<docc_session> session_;
+};
+
 // A model and its weights on one device. Any number of threads may use it at once, except for `to`.
 class Module {
  public:
@@ -183,18 +267,26 @@ class Module {
     return module;
   }
 
-  // The outputs are new tensors on the module's device, and may outlive it.
+  // These four use a session of the module's own. Outputs may outlive the module.
   std::vector<Tensor> forward(const std::vector<Tensor> &inputs) const {
-    std::vector<docc_tensor> given, made(size_t(describe().output_count));
-    for (const Tensor &input : inputs) given.push_back(input.raw());
-    std::vector<Tensor> outputs(made.size());
-    detail::call(docc_forward, module_.get(), given.data(), int64_t(given.size()), made.data(),
-                 int64_t(made.size()));
-    for (size_t o = 0; o < made.size(); o++) outputs[o].held_->raw = made[o];
-    return outputs;
+    return own().forward(inputs);
   }
 
-  // Moves the current weights too.
+  std::vector<Tensor> forward_by_name(const std::map<std::string, Tensor> &inputs) const {
+    return own().forward_by_name(inputs);
+  }
+
+  Entry entry(const std::string &name) const { return own().entry(name); }
+  void reset() { own().reset(); }
+
+  // Fresh state, and this module's weights.
+  Session session() const {
+    docc_session *made = nullptr;
+    detail::call(docc_session_new, module_.get(), &made);
+    return Session(made);
+  }
+
+  // Moves the current weights and its own session too.
   Module &to(const std::string &device) {
     detail::call(docc_move, module_.get(), device.c_str());
     detail::Libraries::known().add(*module_);
@@ -232,6 +324,11 @@ class Module {
 
  private:
   explicit Module(docc_module *loaded) : module_(loaded, docc_free) {}
+
+  Session own() const {
+    __atomic_add_fetch(&module_->session->users_, 1, __ATOMIC_RELAXED);
+    return Session(module_->session);
+  }
 
   std::unique_ptr<docc_module, void (*)(docc_module *)> module_;
 };

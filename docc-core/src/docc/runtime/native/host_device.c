@@ -1,4 +1,4 @@
-/* docc_device.h for the targets that compute in the host's memory. It follows memory.c. */
+/* docc_device.h for the targets that compute in the host's memory. */
 #include <time.h>
 
 #include "runtime.h"

@@ -8,8 +8,15 @@
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
+
+/* Asking the system would cost a small model's call a tenth of its time. */
+static pid_t process;
+static pid_t own_process(void) { return process; }
+static void start_child(void) { process = getpid(), unlock(); }
+
 __attribute__((constructor)) static void survive_forks(void) {
-  pthread_atfork(lock, unlock, unlock);
+  process = getpid();
+  pthread_atfork(lock, unlock, start_child);
 }
 
 enum { ALIGNMENT = 64, HUGE_PAGE = 2 << 20 };
@@ -21,7 +28,7 @@ static int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1)
 static void *host_allocate(int64_t bytes) {
   void *memory;
   if (bytes < HUGE_PAGE) return posix_memalign(&memory, ALIGNMENT, bytes) ? NULL : memory;
-  bytes = round_up(bytes, HUGE_PAGE);
+  bytes = round_up(bytes, getpagesize());
   int access = PROT_READ | PROT_WRITE;
   memory = mmap(NULL, bytes + HUGE_PAGE, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return NULL;
@@ -35,7 +42,7 @@ static void *host_allocate(int64_t bytes) {
 
 static void host_free(void *memory, int64_t bytes) {
   if (bytes < HUGE_PAGE) free(memory);
-  else munmap(memory, round_up(bytes, HUGE_PAGE));
+  else munmap(memory, bytes);
 }
 
 static docc_status no_memory(int64_t bytes, const char *where, docc_error *error) {
@@ -46,9 +53,11 @@ static docc_status no_memory(int64_t bytes, const char *where, docc_error *error
 static docc_status status_of(int32_t code, docc_error *error) {
   switch (code) {
     case 0: return DOCC_OK;
-    case DOCC_OUT_OF_RANGE: return fail(error, DOCC_ERROR_INDEX, "index out of range in the model");
+    case DOCC_OUT_OF_RANGE: return fail(error, DOCC_ERROR_INDEX, "index out of range in compiled code");
     case DOCC_DIVISION_BY_ZERO:
-      return fail(error, DOCC_ERROR_DIVISION, "integer division by zero in the model");
+      return fail(error, DOCC_ERROR_DIVISION, "ZeroDivisionError: integer division by zero in "
+                  "compiled code");
+    case DOCC_EXTERN_FAILED: return fail(error, DOCC_ERROR_DEVICE, "an operator outside docc failed");
     case DOCC_DEVICE_FULL: return fail(error, DOCC_ERROR_MEMORY, "%s", docc_device_error());
     default: return fail(error, DOCC_ERROR_DEVICE, "%s", docc_device_error());
   }
@@ -141,14 +150,28 @@ static pool *new_pool(int64_t room) {
   return fresh;
 }
 
+/* Frees the blocks that are idle. */
+static void drain_pool(pool *it) {
+  lock();
+  block *idle = it->idle;
+  for (it->idle = NULL; idle;) {
+    block *next = idle->next;
+    it->room++;
+    unlock(), free_block(idle), lock();
+    idle = next;
+  }
+  unlock();
+}
+
 static void close_pool(pool *old) {
   if (!old) return;
   lock();
-  block *idle = old->idle;
-  old->idle = NULL, old->room = 0;
+  old->room = INT64_MIN;
+  unlock();
+  drain_pool(old);
+  lock();
   bool last = !--old->users;
   unlock();
-  for (block *next; idle; idle = next) next = idle->next, free_block(idle);
   if (last) free(old);
 }
 
@@ -205,26 +228,32 @@ static docc_status transfer(const place *to, void *target, const place *from, co
   return status;
 }
 
+/* Between two devices the way leads through the host. */
+static docc_status new_copy(const place *to, const place *from, const void *source, int64_t bytes,
+                            block **made, docc_error *error) {
+  block *memory = NULL, *between = NULL;
+  docc_status status = new_block(to, bytes, &memory, error);
+  if (!status && !from->is_host && !to->is_host &&
+      !(status = new_copy(&HOST, from, source, bytes, &between, error)))
+    from = &HOST, source = between->data;
+  if (!status) status = transfer(to, memory->data, from, source, bytes, error);
+  free_block(between);
+  if (status) free_block(memory);
+  else *made = memory;
+  return status;
+}
+
 static docc_status copy_tensor(const docc_tensor *tensor, const char *device, docc_tensor *copy,
                                docc_error *error) {
   place from, to;
+  block *memory;
   TRY(find_place(tensor->device, &from, error));
   TRY(find_place(device, &to, error));
   int64_t bytes = bytes_of(tensor);
   if (bytes < 0 || (bytes && !tensor->data))
     return fail(error, DOCC_ERROR_INPUT, "cannot copy %s at %p", describe(tensor).text,
                 tensor->data);
-  block *memory = NULL, *between = NULL;
-  const void *source = tensor->data;
-  docc_status status = new_block(&to, bytes, &memory, error);
-  if (!status && !from.is_host && !to.is_host) {
-    status = new_block(&HOST, bytes, &between, error);
-    if (!status) status = transfer(&HOST, between->data, &from, source, bytes, error);
-    if (!status) from = HOST, source = between->data;
-  }
-  if (!status) status = transfer(&to, memory->data, &from, source, bytes, error);
-  free_block(between);
-  if (status) return free_block(memory), status;
+  TRY(new_copy(&to, &from, tensor->data, bytes, &memory, error));
   *copy = *tensor;
   hand_over(memory, copy);
   return DOCC_OK;

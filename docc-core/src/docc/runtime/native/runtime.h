@@ -1,16 +1,16 @@
-/* The runtime that every exported library carries: it implements `docc_api` over docc_kernel.h and
-   docc_device.h.
+/* The runtime that every library carries. It implements docc_abi.h and the functions of launch.c
+   over docc_kernel.h and docc_device.h.
 
-   It is compiled as one unit: this header, the tables that describe the model, then tensors.c,
-   memory.c, threads.c, safetensors.c, weights.c and module.c. Each uses only those before it. */
+   runtime.c lists its parts. It is compiled once, and knows a model only by the tables below. */
 #ifndef DOCC_RUNTIME_H
 #define DOCC_RUNTIME_H
 
 #define _GNU_SOURCE
 #include <inttypes.h>
 #include <pthread.h>
+#include <unistd.h>
 
-#include "docc.h"
+#include "docc_abi.h"
 #include "docc_device.h"
 
 /* No tensor is larger. That leaves room to add sizes, and doubles count exactly up to here. */
@@ -23,39 +23,53 @@
     if (failure) return failure;         \
   } while (0)
 
-/* docc/exporter/tables.py writes a `description` called `model` from these types. */
-
-/* One step of working out the sizes of a call. `a` and `b` are the positions of earlier steps,
-   except for EXTENT, where they are an input and its dimension. */
-typedef struct {
-  enum { NUMBER, EXTENT, ADD, MUL, DIV, FLOORDIV, MOD, POW, MIN, MAX, FLOOR, CEIL, TRUNC, ROUND,
-         EQ, NE, LT, LE, AND, OR, NOT } operation;
-  int32_t a, b;
-  double number;
-} size_step;
+/* docc/compiler/tables.py writes `docc_model` from these types. A `buffer` is a position among
+   those of a docc_call, and a `value` is one among those that an entry's `solve` gives. */
 
 /* A dynamic dimension, with the input that shows it. */
 typedef struct {
   const char *name;
-  int32_t input, step;
+  int32_t input, value;
 } dimension;
 
 typedef struct {
   const char *text;
-  int32_t step;
+  int32_t value;
 } condition;
 
-/* Where an input or an output goes among the buffers of a call. */
 typedef struct {
-  int32_t buffer;
-  const int32_t *extents; /* The step that gives each dimension. */
-} binding;
+  int32_t position, value; /* Its place among the sizes of a docc_call. */
+} symbol_binding;
 
 typedef struct {
   int32_t buffer;
-  bool optional;     /* New weights may leave it out, and it then keeps its value. */
-  bool read_by_run;  /* Otherwise a device needs it only for `prepare`. */
-} param_binding;
+  const int32_t *extents; /* The value of each dimension. */
+} tensor_binding;
+
+typedef struct {
+  int32_t param;
+  int32_t buffer, next_buffer; /* The latter is -1 in an entry that only reads it. */
+  bool in_place;
+} state_binding;
+
+typedef struct {
+  docc_entry described;
+  /* From the extents of all inputs, one after another. */
+  void (*solve)(double *extents, double *values);
+  const tensor_binding *inputs, *outputs;
+  int64_t first_output; /* Among those of all entries. */
+  int64_t value_count, dimension_count, condition_count, symbol_count, state_count;
+  const dimension *dimensions;
+  const condition *conditions;
+  const symbol_binding *symbols;
+  const state_binding *states;
+} entry_tables;
+
+typedef struct {
+  bool optional;    /* New weights may leave it out, and it then keeps its value. */
+  bool read_by_run; /* Otherwise calls need only what `prepare` has made of it. */
+  bool is_state;    /* Its value is the one that each session starts from. */
+} param_traits;
 
 /* Tied weights have several. */
 typedef struct {
@@ -64,16 +78,21 @@ typedef struct {
 } param_name;
 
 typedef struct {
-  docc_interface interface;
-  const binding *inputs, *outputs;
-  const param_binding *params;
-  int64_t name_count, step_count, dimension_count, condition_count, symbol_count, packed_count;
+  int32_t param, buffer;
+} param_binding;
+
+typedef struct {
+  docc_interface interface; /* Of the first entry. */
+  const char *packing;      /* Libraries in which this is equal make equal bytes of equal weights. */
+  const param_traits *params;
+  int64_t buffer_count, size_count, output_count;
+  int64_t entry_count, name_count, binding_count, packed_count;
+  const entry_tables *entries;
   const param_name *names;
-  const size_step *steps;
-  const dimension *dimensions;
-  const condition *conditions;
-  const int32_t *symbols;
-  const int64_t *packed_bytes;
+  const param_binding *bindings;
+  const int64_t *packed_bytes; /* These buffers come last. */
 } description;
+
+extern const description docc_model;
 
 #endif

@@ -95,14 +95,23 @@ static int32_t read_sizes(reader *in, int64_t *sizes, int32_t most) {
   return count;
 }
 
-static void skip_metadata(reader *in) {
+/* What docc writes in the metadata. Each is empty if the file lacks it. */
+typedef struct {
+  char checksum[24], model_id[40];
+} file_notes;
+
+static void read_notes(reader *in, file_notes *notes) {
   in->at += strspn(in->at, " \t\r\n");
   if (!strncmp(in->at, "null", 4)) {
     in->at += 4;
     return;
   }
   require(in, "{");
-  for (int64_t count = 0; has_item(in, count, '}'); count++) read_key(in), read_string(in);
+  for (int64_t count = 0; has_item(in, count, '}'); count++) {
+    const char *key = read_key(in), *text = read_string(in);
+    if (!strcmp(key, "docc_checksum")) snprintf(notes->checksum, sizeof notes->checksum, "%s", text);
+    if (!strcmp(key, "docc_model_id")) snprintf(notes->model_id, sizeof notes->model_id, "%s", text);
+  }
 }
 
 typedef struct {
@@ -133,14 +142,14 @@ typedef docc_status entry_visitor(void *context, const file_entry *entry, docc_e
 /* Shows `visit` each tensor. On success they all lie within the `data_bytes` after the header. */
 static docc_status read_header(const char *file, char *header, int64_t header_bytes,
                                int64_t data_bytes, entry_visitor *visit, void *context,
-                               docc_error *error) {
+                               file_notes *notes, docc_error *error) {
   reader in = {header, NULL};
   int64_t end = 0;
   require(&in, "{");
   for (int64_t count = 0; has_item(&in, count, '}'); count++) {
     file_entry entry = {.name = read_key(&in)};
     if (!strcmp(entry.name, "__metadata__")) {
-      skip_metadata(&in);
+      read_notes(&in, notes);
       continue;
     }
     read_entry(&in, &entry);

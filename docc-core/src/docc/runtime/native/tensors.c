@@ -69,107 +69,85 @@ static bool fits(const docc_spec *spec, const docc_tensor *tensor) {
   return true;
 }
 
+static phrase names_of(const docc_spec *specs, int64_t count) {
+  phrase names = {""};
+  for (int64_t i = 0; i < count; i++) append(&names, "%s\"%s\"", i ? ", " : "", specs[i].name);
+  return names;
+}
+
 static docc_status check_count(const char *what, const docc_spec *specs, int64_t expected,
                                int64_t got, docc_error *error) {
   if (got == expected) return DOCC_OK;
-  phrase names = {""};
-  for (int64_t i = 0; i < expected; i++) append(&names, "%s\"%s\"", i ? ", " : "", specs[i].name);
   return fail(error, DOCC_ERROR_INPUT, "expected %" PRId64 " %s%s (%s), but got %" PRId64, expected,
-              what, expected == 1 ? "" : "s", names.text, got);
+              what, expected == 1 ? "" : "s", names_of(specs, expected).text, got);
 }
 
-static docc_status check_input(int64_t position, const docc_tensor *input, docc_error *error) {
-  if (position < 0 || position >= model.interface.input_count)
-    return fail(error, DOCC_ERROR_INPUT, "the model has no input %" PRId64, position);
-  const docc_spec *spec = &model.interface.inputs[position];
+static docc_status check_shape(const docc_spec *spec, const docc_tensor *input, docc_error *error) {
   if (!fits(spec, input))
     return fail(error, DOCC_ERROR_INPUT, "input \"%s\": expected %s, but got %s", spec->name,
                 spec->text, describe(input).text);
-  int64_t bytes = bytes_of(input);
-  if (bytes < 0)
-    return fail(error, DOCC_ERROR_INPUT, "input \"%s\": %s is negative or too large", spec->name,
-                describe(input).text);
-  if (bytes && (!input->data || (uintptr_t)input->data % DTYPES[spec->dtype].bytes))
-    return fail(error, DOCC_ERROR_INPUT, "input \"%s\": expected an address aligned for %s, but "
-                "got %p", spec->name, DTYPES[spec->dtype].name, input->data);
-  return DOCC_OK;
+  if (bytes_of(input) >= 0) return DOCC_OK;
+  return fail(error, DOCC_ERROR_INPUT, "input \"%s\": %s is negative or too large", spec->name,
+              describe(input).text);
 }
 
-/* In doubles, as Python would work it out: nothing traps or wraps, and what is too large shows. */
-static double evaluate(const size_step *step, const double *values, const docc_tensor *inputs) {
-  if (step->operation == NUMBER) return step->number;
-  if (step->operation == EXTENT) return (double)inputs[step->a].shape[step->b];
-  double a = values[step->a], b = values[step->b];
-  switch (step->operation) {
-    case ADD: return a + b;
-    case MUL: return a * b;
-    case DIV: return a / b;
-    case FLOORDIV: return floor(a / b);
-    case MOD: return a - floor(a / b) * b;
-    case POW: return pow(a, b);
-    case MIN: return b < a ? b : a;
-    case MAX: return b > a ? b : a;
-    case FLOOR: return floor(a);
-    case CEIL: return ceil(a);
-    case TRUNC: return trunc(a);
-    case ROUND: return rint(a);
-    case EQ: return a == b;
-    case NE: return a != b;
-    case LT: return a < b;
-    case LE: return a <= b;
-    case AND: return a && b;
-    case OR: return a || b;
-    default: return !a;
-  }
+static docc_status check_address(const docc_spec *spec, const docc_tensor *input, const void *data,
+                                 docc_error *error) {
+  if (!bytes_of(input) || (data && (uintptr_t)data % DTYPES[spec->dtype].bytes == 0)) return DOCC_OK;
+  return fail(error, DOCC_ERROR_INPUT, "input \"%s\": expected an address aligned for %s, but got %p",
+              spec->name, DTYPES[spec->dtype].name, data);
 }
 
 static bool is_size(double value) { return fabs(value) <= MAX_BYTES; }
 
 /* Such as `batch = 2 (from input "x")`. */
-static phrase dimensions(const double *values) {
+static phrase dimensions(const entry_tables *entry, const double *values) {
   phrase said = {""};
-  for (int64_t i = 0; i < model.dimension_count; i++) {
-    const dimension *each = &model.dimensions[i];
-    append(&said, "%s%s = %.0f (from input \"%s\")", i ? ", " : "", each->name, values[each->step],
-           model.interface.inputs[each->input].name);
+  for (int64_t i = 0; i < entry->dimension_count; i++) {
+    const dimension *each = &entry->dimensions[i];
+    append(&said, "%s%s = %.0f (from input \"%s\")", i ? ", " : "", each->name, values[each->value],
+           entry->described.interface.inputs[each->input].name);
   }
   return said;
 }
 
-/* Checks the inputs, and gives the symbols' values and the outputs' shapes. `values` has room for
-   each step. */
-static docc_status solve(const docc_tensor *inputs, double *values, int64_t *symbols,
+/* Checks the shapes of the inputs, and gives the sizes of a docc_call and the outputs' shapes. */
+static docc_status solve(const entry_tables *entry, const docc_tensor *inputs, int64_t *sizes,
                          docc_tensor *outputs, docc_error *error) {
-  const docc_interface *face = &model.interface;
-  for (int64_t i = 0; i < face->input_count; i++) TRY(check_input(i, &inputs[i], error));
-  for (int64_t s = 0; s < model.step_count; s++)
-    values[s] = evaluate(&model.steps[s], values, inputs);
+  const docc_interface *face = &entry->described.interface;
+  double extents[face->input_count * DOCC_MAX_RANK + 1], values[entry->value_count + 1];
+  for (int64_t i = 0, count = 0; i < face->input_count; i++) {
+    TRY(check_shape(&face->inputs[i], &inputs[i], error));
+    for (int d = 0; d < inputs[i].rank; d++) extents[count++] = (double)inputs[i].shape[d];
+  }
+  entry->solve(extents, values);
 
   for (int64_t i = 0; i < face->input_count; i++)
     for (int d = 0; d < inputs[i].rank; d++)
-      if (values[model.inputs[i].extents[d]] != (double)inputs[i].shape[d])
+      if (values[entry->inputs[i].extents[d]] != (double)inputs[i].shape[d])
         return fail(error, DOCC_ERROR_INPUT, "input \"%s\": expected %s with %s, but got %s",
-                    face->inputs[i].name, face->inputs[i].text, dimensions(values).text,
+                    face->inputs[i].name, face->inputs[i].text, dimensions(entry, values).text,
                     describe(&inputs[i]).text);
-  for (int64_t c = 0; c < model.condition_count; c++)
-    if (values[model.conditions[c].step] != 1)
+  for (int64_t c = 0; c < entry->condition_count; c++)
+    if (values[entry->conditions[c].value] != 1)
       return fail(error, DOCC_ERROR_INPUT, "expected input shapes with %s, but got %s",
-                  model.conditions[c].text, dimensions(values).text);
+                  entry->conditions[c].text, dimensions(entry, values).text);
 
   bool sound = true;
-  for (int64_t s = 0; s < model.symbol_count; s++) {
-    sound &= is_size(values[model.symbols[s]]);
-    symbols[s] = sound ? (int64_t)values[model.symbols[s]] : 0;
+  for (int64_t s = 0; s < entry->symbol_count; s++) {
+    double value = values[entry->symbols[s].value];
+    sound &= is_size(value);
+    sizes[entry->symbols[s].position] = sound ? (int64_t)value : 0;
   }
   for (int64_t o = 0; o < face->output_count; o++) {
     outputs[o] = tensor_like(&face->outputs[o]);
     for (int d = 0; d < outputs[o].rank; d++) {
-      double extent = values[model.outputs[o].extents[d]];
+      double extent = values[entry->outputs[o].extents[d]];
       outputs[o].shape[d] = is_size(extent) ? (int64_t)extent : -1;
     }
     sound &= bytes_of(&outputs[o]) >= 0;
   }
   if (sound) return DOCC_OK;
   return fail(error, DOCC_ERROR_INPUT, "a size is negative or too large with %s",
-              dimensions(values).text);
+              dimensions(entry, values).text);
 }

@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from docc.compiler import compile_sdfg
 from docc.errors import DivisionByZeroError, OutOfRangeError
-from docc.exporter import Interface, Param, compile_bundle, write_folder
-from docc.ops import Tensor, indexing
+from docc.exporter import compile_bundle, write_folder
+from docc.model import Entry, Model, Weight
+from docc.ops import Tensor, indexing, scattering
 from docc.plugins import Target
 from docc.runtime import GraphExecutor
 from docc.sdfg import SDFG, Extern, Graph, Role
@@ -36,20 +39,20 @@ def _sdfg() -> SDFG:
     return graph.finish()
 
 
-class _Session:
+class _Caller:
     def __init__(self, target: Target) -> None:
-        self.program = program = compile_sdfg(_sdfg(), target).load()
-        sizes = [*[32] * 4, *(packed.bytes for packed in program.signature.packed)]
-        self.buffers = [program.allocate(size) for size in sizes]
+        self.launcher = launcher = compile_sdfg(_sdfg(), target).load()
+        sizes = [*[32] * 4, *(packed.bytes for packed in launcher.signature.packed)]
+        self.buffers = [launcher.allocate(size) for size in sizes]
         self.addresses = [buffer.address for buffer in self.buffers]
         self.write(self.addresses[0], _TABLE)
-        program.prepare(self.addresses, 1)
+        launcher.prepare(self.addresses, 1)
 
     def write(self, address: int, values: Sequence[int]) -> None:
-        self.program.copy_in(address, np.array(values, np.int64))
+        self.launcher.copy_in(address, np.array(values, np.int64))
 
     def read(self, address: int) -> list[int]:
-        self.program.copy_out(values := np.empty(4, np.int64), address)
+        self.launcher.copy_out(values := np.empty(4, np.int64), address)
         return list(map(int, values))
 
     def negate(self, index: int, addresses: list[int]) -> None:
@@ -64,7 +67,7 @@ class _Session:
     ) -> None:
         self.write(self.addresses[1], indices)
         self.write(self.addresses[2], divisors)
-        self.program.run(self.addresses, [], 1, self.negate, seconds)
+        self.launcher.run(self.addresses, [], 1, self.negate, seconds=seconds)
         _expect("the result", self.read(self.addresses[3]), [-39, -14, -4, 0])
 
     def fails(self, expected: type[Exception], call: Callable[[], None]) -> None:
@@ -84,38 +87,51 @@ def _expect(what: str, got: object, wanted: object) -> None:
 
 
 def _run(target: Target) -> None:
-    _Session(target).run()
+    _Caller(target).run()
 
 
 def _index_out_of_range(target: Target) -> None:
-    session = _Session(target)
-    session.fails(OutOfRangeError, lambda: session.run(indices=[3, 2, 4, 0]))
-    session.fails(OutOfRangeError, lambda: session.run(indices=[-(2**40), 2, 1, 0]))
+    caller = _Caller(target)
+    caller.fails(OutOfRangeError, lambda: caller.run(indices=[3, 2, 4, 0]))
+    caller.fails(OutOfRangeError, lambda: caller.run(indices=[-(2**40), 2, 1, 0]))
 
 
 def _division_by_zero(target: Target) -> None:
-    session = _Session(target)
-    session.fails(DivisionByZeroError, lambda: session.run(divisors=[1, 2, 4, 0]))
+    caller = _Caller(target)
+    caller.fails(DivisionByZeroError, lambda: caller.run(divisors=[1, 2, 4, 0]))
 
 
 def _timers(target: Target) -> None:
     seconds: list[float] = []
-    _Session(target).run(seconds=seconds)
+    _Caller(target).run(seconds=seconds)
     if not seconds or not all(0 <= time < math.inf for time in seconds):
         raise AssertionError(f"the kernels' times are {seconds}")
 
 
 def _export(target: Target) -> None:
-    """This needs the `linked` units, and on a device all of `docc_device.h`."""
+    """This needs the `linked` units, and on a device all of `docc_device.h`.
+
+    `state[at] = w // divisor`, and then a lookup by what was written, which may fail as well.
+    """
     graph = Graph("contract")
-    x, w = (graph.declare(int64, [2], role) for role in (Role.INPUT, Role.PARAMETER))
-    y = graph.store((Tensor(graph, x.field) + Tensor(graph, w.field) * 10).field, Role.OUTPUT)
-    interface = Interface(graph.finish(), [("x", x)], [("y", y)], [Param(w, ("w",))], [], {})
-    bundle, _ = compile_bundle(interface, [target])
+    at, divisor, state = (graph.declare(int64, [n], Role.INPUT) for n in (1, 1, 4))
+    w = graph.declare(int64, [1], Role.PARAMETER)
+    tensors = [Tensor(graph, container.field) for container in (state, at, w, divisor)]
+    new = scattering.index_update(tensors[0], 0, tensors[1], tensors[2] // tensors[3])
+    y, kept = (graph.store(x.field, Role.OUTPUT) for x in (indexing.index_select(new, 0, new), new))
+    graph.containers[kept.name] = replace(kept, reuses=state.name)
+    inputs, held = [("at", at), ("divisor", divisor)], {w.name: 0, state.name: 1, kept.name: 1}
+    weights = [Weight(("w",), int64, (1,)), Weight(("state",), int64, (4,))]
+    model = Model([Entry("forward", graph.finish(), inputs, [("y", y)], held)], weights)
+    bundle, _ = compile_bundle(model, [target])
     with tempfile.TemporaryDirectory() as folder:
-        write_folder(folder, bundle, {"w": np.array([1, 2])})
-        model = GraphExecutor(folder, bundle.manifest["libraries"][0]["device"])
-        _expect("the result", np.asarray(model(np.array([3, 4]))[0]).tolist(), [13, 24])
+        write_folder(folder, bundle, {"w": np.array([6]), "state": np.array([1, 1, 1, 1])})
+        run = GraphExecutor(folder, bundle.manifest["libraries"][0]["device"])
+    _expect("the result", run([1], [2])[0].tolist(), [3, 1, 3, 3])
+    for refused in ([4], [2]), ([2], [0]), ([2], [1]):
+        with suppress(OutOfRangeError, DivisionByZeroError):
+            raise AssertionError(f"the call on {refused} gave {run(*refused)}, but should fail")
+    _expect("the result after failed calls", run([3], [3])[0].tolist(), [3, 2, 3, 1])
 
 
 SUITES = (

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.export import ExportedProgram
@@ -15,7 +14,10 @@ from torch.export import ExportedProgram
 from docc import plugins
 from docc.compiler import Options
 from docc.errors import FormatError, OptionError
-from docc.pytorch.compiled_modules import original, with_hooks_of
+from docc.pytorch.capture.compiled_modules import as_module
+
+if TYPE_CHECKING:
+    from docc.pytorch.exporting.tracing import Method
 
 
 def export(
@@ -26,6 +28,7 @@ def export(
     dynamic_shapes: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    entries: Mapping[str, Any] | None = None,
     math: str = "fast",
     tune: bool = False,
 ) -> Path:
@@ -35,26 +38,33 @@ def export(
     `kwargs` adds keyword inputs to positional ones. `dynamic_shapes` is `torch.export`'s. An
     ExportedProgram has all three already, so `example_inputs` may be None. `targets` defaults to
     `["openmp"]`, for this machine's CPU.
+
+    `entries` exports several methods, each with its example inputs. `dynamic_shapes` then has an
+    item for each method that needs one. Buffers that a method changes become state.
     """
     # Whoever only uses torch.compile does not wait for these, nor need safetensors.
     from docc import exporter
-    from docc.pytorch.exporting.size_one import size_oblivious
-    from docc.pytorch.exporting.tracing import describe
+    from docc.pytorch.exporting.assembling import assemble
+    from docc.pytorch.exporting.tracing import trace_method, trace_program
 
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
     chosen, options = [plugins.find_target(name) for name in names], Options(math, tune)
     exporter.check_destination(path)
     with torch.no_grad():
-        if not isinstance(model, ExportedProgram):
-            module = with_hooks_of(model, original(model))
-            program = _program(module, example_inputs, kwargs or {}, dynamic_shapes)
+        if entries is not None:
+            if example_inputs is not None or kwargs:
+                raise OptionError("with entries, give the example inputs there, and None here")
+            methods = _methods(model, entries, dynamic_shapes)
+        elif not isinstance(model, ExportedProgram):
+            module = as_module(model, "forward")
+            program = trace_program(module, example_inputs, kwargs or {}, dynamic_shapes)
+            methods = {"forward": trace_method(program, module)}
         elif dynamic_shapes is None:
-            module, program = None, model
+            methods = {"forward": trace_method(model, None)}
         else:
             raise OptionError("give dynamic_shapes to the torch.export that makes the program")
-        with size_oblivious():
-            interface, weights = describe(program, module)
-    bundle, _ = exporter.compile_bundle(interface, chosen, options)
+        described, weights = assemble(methods)
+    bundle, _ = exporter.compile_bundle(described, chosen, options)
     exporter.write_folder(path, bundle, weights)
     return Path(path)
 
@@ -70,32 +80,19 @@ def export_file(file: Path, path: Path, targets: Sequence[str] | None, **options
     export(program, None, path, targets, **options)
 
 
-def _program(
-    model: torch.nn.Module, inputs: Any, kwargs: Mapping[str, Any], dynamic_shapes: Any
-) -> ExportedProgram:
-    from docc.pytorch.exporting.size_one import size_oblivious
+def _methods(model: Any, entries: Mapping[str, Any], dynamic_shapes: Any) -> dict[str, Method]:
+    from docc.pytorch.exporting.tracing import trace_method, trace_program
 
     if not isinstance(model, torch.nn.Module):
-        raise OptionError(f"expected a Module or an ExportedProgram, not {type(model).__name__}")
-    if isinstance(inputs, Mapping):
-        inputs, kwargs = (), {**inputs, **kwargs}
-    args = (
-        tuple(inputs) if isinstance(inputs, tuple | list) else () if inputs is None else (inputs,)
-    )
-    # One tensor given for two inputs would be traced as one input.
-    args, kwargs = torch.utils._pytree.tree_map_only(
-        torch.Tensor, torch.Tensor.detach, (args, dict(kwargs))
-    )
-    trace = partial(torch.export.export, model, args, dict(kwargs), dynamic_shapes=dynamic_shapes)
-    try:
-        return trace()
-    except (torch._dynamo.exc.UserError, ValueError) as error:
-        if "specializ" not in str(error):
-            raise
-    # An example of size 1 has made its dimension static. Fewer models can be traced this way.
-    try:
-        with size_oblivious():
-            return trace()
-    except Exception as error:
-        error.add_note("If an example has the size 1 in a dynamic dimension, try one of size 2.")
-        raise
+        raise OptionError(f"entries are methods of a Module, not of {type(model).__name__}")
+    if not isinstance(entries, Mapping) or not entries:
+        raise OptionError(f"entries must map names of methods to example inputs, not {entries!r}")
+    shapes = {} if dynamic_shapes is None else dynamic_shapes
+    if not isinstance(shapes, Mapping) or not shapes.keys() <= entries.keys():
+        raise OptionError(f"with entries, the keys of dynamic_shapes must be among {[*entries]}")
+    methods = {}
+    for name in sorted(entries, key=lambda name: name != "forward"):
+        module = as_module(model, name)
+        program = trace_program(module, entries[name], {}, shapes.get(name))
+        methods[name] = trace_method(program, module)
+    return methods

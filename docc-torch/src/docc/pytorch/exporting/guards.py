@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 
 from docc.errors import UnsupportedError
-from docc.exporter.formulas import Value
 from docc.pytorch.exporting import size_one
 from docc.pytorch.exporting.sizes import DynamicSizes
 from docc.pytorch.exporting.sources import Source, graph_arguments, user_positions
@@ -19,14 +19,14 @@ def conditions(
     model: torch.nn.Module | None,
     inputs: Sequence[Source],
     sizes: DynamicSizes,
-) -> list[Value]:
+) -> list[sympy.Basic]:
     """The guards of both tracings, and what keeps out each size of 1 that is not proven."""
     # PyTorch's C++ asks whether a size is 1 to lay out nearly every result, which changes no
     # value. Its decompositions in Python may have a case of their own there, and so has `squeeze`.
     branches = sizes.branches()
     guards = [g for g in sizes.conditions() if g in branches or not size_one.only_excludes_one(g)]
     guards += size_one.unsqueezed(program, sizes)
-    of_model = _guards_of_model(program, inputs)
+    of_model = _guards_of_model(program, inputs, sizes)
     if model is None:
         return [*guards, *of_model, *size_one.of_program(program, sizes)]
     # Code often asks whether a size is 1 to no effect, as attention does before it masks.
@@ -34,7 +34,9 @@ def conditions(
     return [*guards, *size_one.of_module(model, program, inputs, sizes, guards)]
 
 
-def _guards_of_model(program: ExportedProgram, inputs: Sequence[Source]) -> list[Value]:
+def _guards_of_model(
+    program: ExportedProgram, inputs: Sequence[Source], wanted: DynamicSizes
+) -> list[sympy.Basic]:
     """A program keeps them as Python. Running that on new symbols turns it into formulas."""
     if not program._guards_code:
         return []
@@ -44,4 +46,5 @@ def _guards_of_model(program: ExportedProgram, inputs: Sequence[Source]) -> list
     sizes = DynamicSizes(program, inputs)
     arguments = graph_arguments(program, inputs, [sizes.fake(source.example) for source in inputs])
     check(*(arguments[position] for position in user_positions(program)))
-    return list(sizes.conditions())
+    renamed = dict(zip(sizes.dimensions, wanted.dimensions, strict=True))
+    return [fact.xreplace(renamed) for fact in sizes.conditions()]

@@ -17,12 +17,14 @@ from torch._ops import HigherOrderOperator
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
-from docc.pytorch.scope import fake
+from docc.pytorch.translate.scope import fake
 
 aten = torch.ops.aten
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _SAME_VALUES = aten.alias.default, aten.contiguous.default
 _CHECKS = aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default
+_ASSIGNED: dict[object, int] = {aten.copy_.default: 1, aten.index_put_.default: 2}
+"""The position of the value among each assignment's arguments."""
 _ENDLESS = 2**63 - 1
 
 
@@ -86,6 +88,8 @@ class _Lister:
             return args[0]
         if target is aten.expand.default and _only_keeps(args[1], fake(node.args[0]).ndim):
             return args[0]
+        if self._only_shapes_an_assigned_value(node):
+            return args[0]
         if target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
         if target is torch.ops.higher_order.cond and isinstance(args[0], bool):
@@ -95,6 +99,21 @@ class _Lister:
         # Numbers that Python takes for equal, as 1 and 1.0 or 0.0 and -0.0, may compute otherwise.
         self.steps.append((target, fx.node.map_aggregate((args, kwargs), _exactly)))
         return "step", len(self.steps)
+
+    def _only_shapes_an_assigned_value(self, node: fx.Node) -> bool:
+        """`x[i] = v` drops the leading sizes of 1 from `v`, and expands it, to no effect."""
+        if node.target is aten.view.default:
+            before, after = ([*map(self._size, fake(x).shape)] for x in (node.args[0], node))
+            if None in before or [1] * (len(before) - len(after)) + after != before:
+                return False
+        elif node.target is not aten.expand.default:
+            return False
+        return bool(node.users) and all(
+            node is user.args[_ASSIGNED[user.target]] and user.args.count(node) == 1
+            if user.target in _ASSIGNED
+            else self._only_shapes_an_assigned_value(user)
+            for user in node.users
+        )
 
     def _whole(self, node: fx.Node, _: Any, *bounds: Any) -> bool:
         defaults: list[Any] = [0, None, None, 1]

@@ -24,13 +24,11 @@ from torch.utils._sympy.functions import Min
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from docc.errors import UnsupportedError
-from docc.exporter import Dimension, Formula
-from docc.exporter.formulas import Value
 from docc.pytorch.exporting.listing import listing
-from docc.pytorch.exporting.sizes import DynamicSizes, facts_of
+from docc.pytorch.exporting.sizes import DynamicSizes, facts_of, solved
 from docc.pytorch.exporting.sources import Source, inputs_of
-from docc.pytorch.layouts import memory_order
-from docc.pytorch.scope import fake
+from docc.pytorch.translate.layouts import memory_order
+from docc.pytorch.translate.scope import fake
 
 _MOST_TRACES = 15
 """Enough for every combination of four sizes. Each trace of a large model takes seconds."""
@@ -43,14 +41,13 @@ def size_oblivious(on: bool = True) -> AbstractContextManager[None]:
     return patch
 
 
-def only_excludes_one(guard: Value) -> bool:
-    match guard:
-        case Formula("ne", (Dimension(), 1)) | Formula("lt", (1, Dimension())):
-            return True
-    return False
+def only_excludes_one(guard: sympy.Basic) -> bool:
+    if isinstance(guard, sympy.Ne):
+        return bool(guard.lhs.is_Symbol and guard.rhs == 1)
+    return isinstance(guard, sympy.StrictLessThan) and guard.lhs == 1 and guard.rhs.is_Symbol
 
 
-def unsqueezed(program: ExportedProgram, sizes: DynamicSizes) -> Iterator[Value]:
+def unsqueezed(program: ExportedProgram, sizes: DynamicSizes) -> Iterator[sympy.Basic]:
     """Even size-oblivious tracing assumes, with no guard, that `squeeze` leaves a dynamic size."""
     graphs = (x.graph for x in program.graph_module.modules() if hasattr(x, "graph"))
     for node in (node for graph in graphs for node in graph.nodes):
@@ -61,12 +58,12 @@ def unsqueezed(program: ExportedProgram, sizes: DynamicSizes) -> Iterator[Value]
                 if isinstance(size, torch.SymInt):
                     fact = sympy.Ne(size.node.expr.xreplace(sizes.renewed), 1)
                     if sizes.knows(fact) and fact is not sympy.true:
-                        yield sizes.condition(fact)
+                        yield solved(fact)
 
 
-def of_program(program: ExportedProgram, sizes: DynamicSizes) -> list[Value]:
+def of_program(program: ExportedProgram, sizes: DynamicSizes) -> list[sympy.Basic]:
     """The conditions for a program whose module is not at hand."""
-    doubtful = [sizes.formula(symbol) for symbol in _may_be_one(sizes)]
+    doubtful = _may_be_one(sizes)
     if not doubtful or _was_oblivious(sizes) or _is_made_of_torch_nn(program):
         return []
     logging.getLogger("docc").warning(
@@ -74,9 +71,9 @@ def of_program(program: ExportedProgram, sizes: DynamicSizes) -> list[Value]:
         "program does not show what its model does at 1. Give docc.pytorch.export the module "
         "itself, or trace an example of size 1 under "
         "torch.fx.experimental._config.patch(backed_size_oblivious=True).",
-        ", ".join(map(str, doubtful)),
+        ", ".join(sizes.dimensions[symbol].name for symbol in doubtful),
     )
-    return [Formula("ne", (dimension, 1)) for dimension in doubtful]
+    return [sympy.Ne(symbol, 1) for symbol in doubtful]
 
 
 def _may_be_one(sizes: DynamicSizes) -> list[sympy.Symbol]:
@@ -108,8 +105,8 @@ def of_module(
     program: ExportedProgram,
     inputs: Sequence[Source],
     sizes: DynamicSizes,
-    known: Collection[Value],
-) -> list[Value]:
+    known: Collection[sympy.Basic],
+) -> list[sympy.Basic]:
     """The conditions for a program that was traced from `model`, beside those that are `known`.
 
     A size-oblivious trace tells which sizes the model asks about. It is then traced with each
@@ -123,15 +120,15 @@ def of_module(
     oblivious = facts is not None
     asked = [s for s in doubtful if facts is None or any(s in fact.free_symbols for fact in facts)]
 
-    def each(operation: str, symbols: Sequence[sympy.Symbol]) -> list[Value]:
-        return [Formula(operation, (sizes.formula(symbol), 1)) for symbol in symbols]
+    def each(relation: Any, symbols: Sequence[sympy.Symbol]) -> list[sympy.Basic]:
+        return [relation(symbol, 1) for symbol in symbols]
 
-    found: list[Value] = []
+    found: list[sympy.Basic] = []
     if unasked := [symbol for symbol in doubtful if symbol not in asked]:
         # Where no size is 1 the program needs no witness.
-        elsewhere = [_joined("and", each("ne", unasked)), *each("eq", asked)]
+        elsewhere = [sympy.And(*each(sympy.Ne, unasked)), *each(sympy.Eq, asked)]
         left = retracer.open_facts(facts or [], asked)
-        found += [_joined("or", [*elsewhere, sizes.condition(fact)]) for fact in left]
+        found += [sympy.Or(*elsewhere, solved(fact)) for fact in left]
 
     refused: list[set[sympy.Symbol]] = []
     for count in range(1, len(asked) + 1):
@@ -143,15 +140,11 @@ def of_module(
             facts = retracer.facts_if_same(ones, others, oblivious)
             if facts is None:
                 refused.append(set(ones))
-                found.append(_joined("or", each("ne", ones)))
+                found.append(sympy.Or(*each(sympy.Ne, ones)))
             else:
-                elsewhere = [*each("ne", ones), *each("eq", others)]
-                found += [_joined("or", [*elsewhere, sizes.condition(fact)]) for fact in facts]
+                elsewhere = [*each(sympy.Ne, ones), *each(sympy.Eq, others)]
+                found += [sympy.Or(*elsewhere, solved(fact)) for fact in facts]
     return found
-
-
-def _joined(operation: str, values: Sequence[Value]) -> Value:
-    return Formula.of(operation, *values) if len(values) > 1 else values[0]
 
 
 @dataclass
@@ -160,7 +153,7 @@ class _Retracer:
     program: ExportedProgram
     inputs: Sequence[Source]
     sizes: DynamicSizes
-    known: Collection[Value]
+    known: Collection[sympy.Basic]
     traces: int = 0
 
     def facts_if_same(
@@ -213,7 +206,7 @@ class _Retracer:
             for fact in dict.fromkeys(map(sympy.sympify, facts))
             if self.sizes.knows(fact)
             and bound_sympy(_without_idle_limits(fact, ranges), ranges).lower is not sympy.true
-            and self.sizes.condition(fact) not in self.known
+            and solved(fact) not in self.known
         ]
 
     def _trace(self, shapes: Sequence[Sequence[sympy.Expr]]) -> ExportedProgram:

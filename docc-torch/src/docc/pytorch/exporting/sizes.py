@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -18,21 +18,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from docc.errors import UnsupportedError
-from docc.exporter import Dimension, Formula
-from docc.exporter.formulas import Value
+from docc.model import Dimension
 from docc.pytorch.exporting.sources import Source
-
-_OPERATIONS = {
-    **{"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"},
-    **{"FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod"},
-    **{"IntTrueDiv": "div", "FloatTrueDiv": "div"},
-    **{"Pow": "pow", "PowByNatural": "pow", "FloatPow": "pow"},
-    **{"floor": "floor", "FloorToInt": "floor", "ceiling": "ceil", "CeilToInt": "ceil"},
-    **{"TruncToInt": "trunc", "TruncToFloat": "trunc", "RoundToInt": "round"},
-    **{"Equality": "eq", "Unequality": "ne", "LessThan": "le", "StrictLessThan": "lt"},
-    **{"And": "and", "Or": "or", "Not": "not"},
-}
-"""By the names of SymPy's and PyTorch's classes."""
 
 
 class _Environment(ShapeEnv):
@@ -56,15 +43,13 @@ class DynamicSizes:
     def __init__(self, program: ExportedProgram, inputs: Sequence[Source]) -> None:
         self._environment = _Environment()
         self.mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
-        self.dimensions: list[Dimension] = []
+        self.dimensions: dict[sympy.Symbol, Dimension] = {}
         self.values: list[torch.SymInt] = []
         self.ranges: dict[sympy.Symbol, ValueRanges[Any]] = {}
         """What the program allows for each new symbol."""
         self.originals: list[Any] = []
         """The program's `SymNode` for each dimension."""
         self._renewed: dict[sympy.Symbol, torch.SymInt] = {}
-        self._by_symbol: dict[sympy.Symbol, Dimension] = {}
-        self._bounds: list[Value] = []
 
         places: list[tuple[Any, int, int]] = [
             (size.node, position, axis)
@@ -98,20 +83,16 @@ class DynamicSizes:
         new = environment.create_symbol(
             example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
         )
-        self._bounds.append(Formula("le", (low, dimension)))
-        if math.isfinite(high):
-            self._bounds.append(Formula("le", (dimension, high)))
         upper = int(high) if math.isfinite(high) else environment.var_to_range[new].upper
         environment.constrain_symbol_range(new, low, upper)
         value = environment.create_symintnode(new, hint=example, source=source)
         assert isinstance(value, torch.SymInt) and isinstance(new, sympy.Symbol)
-        self._by_symbol[new], self.ranges[new] = dimension, ValueRanges(low, upper)
-        self.dimensions.append(dimension)
+        self.dimensions[new], self.ranges[new] = dimension, ValueRanges(low, upper)
         self.values.append(value)
         return value
 
-    def fake(self, example: torch.Tensor) -> torch.Tensor:
-        """Row-major, and with the new symbols in its shape."""
+    def fake(self, example: torch.Tensor, strides: Sequence[int] | None = None) -> torch.Tensor:
+        """With the new symbols in its shape. It is row-major unless it is given strides."""
 
         def renewed(size: sympy.Expr) -> Any:
             if size.is_Integer or size in self._renewed:
@@ -122,41 +103,22 @@ class DynamicSizes:
 
         shape = [renewed(n.node.expr) if isinstance(n, torch.SymInt) else n for n in example.shape]
         with self.mode:
+            if strides is not None:
+                return torch.empty_strided(
+                    shape, strides, dtype=example.dtype, device=example.device
+                )
             return torch.empty(shape, dtype=example.dtype, device=example.device)
 
     def knows(self, expression: sympy.Basic) -> bool:
-        return bool(expression.free_symbols <= self._by_symbol.keys())
+        return bool(expression.free_symbols <= self.dimensions.keys())
 
-    def formula(self, expression: sympy.Basic) -> Value:
-        kind = type(expression).__name__
-        if expression in self._by_symbol:
-            return self._by_symbol[expression]
-        if expression in (sympy.true, sympy.false):
-            return int(bool(expression))
-        if expression.is_Number:
-            return int(expression) if expression.is_Integer else float(expression)
-        if kind in ("GreaterThan", "StrictGreaterThan"):
-            return self.formula(expression.reversed)
-        if kind in ("ToFloat", "Identity"):
-            return self.formula(expression.args[0])
-        if kind not in _OPERATIONS:
-            raise UnsupportedError(f"an exported model cannot work out the size {expression}")
-        parts = expression.as_ordered_terms() if kind == "Add" else expression.args
-        return Formula.of(_OPERATIONS[kind], *map(self.formula, parts))
+    def conditions(self) -> list[sympy.Basic]:
+        """All that the tracing so far has relied on, beside the ranges."""
+        return list(map(solved, filter(self.knows, facts_of(self._environment))))
 
-    def condition(self, fact: sympy.Basic) -> Value:
-        return self.formula(_solved(fact))
-
-    def conditions(self) -> Iterator[Value]:
-        """The ranges, and all that the tracing so far has relied on."""
-        yield from self._bounds
-        yield from map(self.condition, filter(self.knows, facts_of(self._environment)))
-
-    def branches(self) -> set[Value]:
-        """The comparisons of one dimension on which Python code has branched."""
-        facts = map(_solved, filter(self.knows, self._environment.branches))
-        simple = (f for f in facts if f.is_Relational and f.lhs.is_Atom and f.rhs.is_Atom)
-        return set(map(self.formula, simple))
+    def branches(self) -> set[sympy.Basic]:
+        """The comparisons on which Python code has branched."""
+        return set(map(solved, filter(self.knows, self._environment.branches)))
 
 
 def facts_of(environment: ShapeEnv) -> list[sympy.Basic]:
@@ -165,8 +127,10 @@ def facts_of(environment: ShapeEnv) -> list[sympy.Basic]:
     return facts + [assertion.expr for assertions in deferred for assertion in assertions]
 
 
-def _solved(fact: sympy.Basic) -> sympy.Basic:
-    """`16 * n != 16` as `n != 1`."""
+def solved(fact: sympy.Basic) -> sympy.Basic:
+    """In one spelling: `16 * n != 16` as `n != 1`, and `n > 1` as `1 < n`."""
+    if isinstance(fact, sympy.GreaterThan | sympy.StrictGreaterThan):
+        return fact.reversed
     if isinstance(fact, sympy.Ne) and len(fact.free_symbols) == 1:
         (symbol,), gap = fact.free_symbols, fact.lhs - fact.rhs
         rest, term = gap.as_coeff_Add()

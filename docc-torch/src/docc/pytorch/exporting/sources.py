@@ -14,8 +14,8 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from docc.errors import UnsupportedError
-from docc.pytorch.compiled_modules import inner_name
-from docc.pytorch.scope import fake
+from docc.pytorch.capture.compiled_modules import inner_name
+from docc.pytorch.translate.scope import fake
 
 
 @dataclass

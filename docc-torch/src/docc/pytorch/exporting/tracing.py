@@ -1,4 +1,4 @@
-"""From an ExportedProgram to the SDFG, the names and the weights of an export.
+"""From a module to an ExportedProgram, and from that to a functional ATen graph.
 
 The program is traced once more by AOT autograd, as torch.compile's graphs are, so that both reach
 the importer with the same operators.
@@ -7,9 +7,12 @@ the importer with the same operators.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
@@ -18,32 +21,72 @@ from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import OutputKind
 
-from docc.errors import UnsupportedError
-from docc.exporter import Interface, Param
-from docc.exporter.formulas import Value
+from docc.errors import OptionError, UnsupportedError
+from docc.pytorch.capture.compiled_modules import inner_name
+from docc.pytorch.capture.overlap import spans_meet
 from docc.pytorch.exporting.guards import conditions
-from docc.pytorch.exporting.sizes import DynamicSizes
-from docc.pytorch.exporting.sources import (
-    Source,
-    graph_arguments,
-    inputs_of,
-    leaf_paths,
-    order_misleads,
-    weights_of,
-)
-from docc.pytorch.importer import import_graph
-from docc.pytorch.layouts import is_dense, memory_order
+from docc.pytorch.exporting.size_one import size_oblivious
+from docc.pytorch.exporting.sizes import DynamicSizes, solved
+from docc.pytorch.exporting.sources import Source, graph_arguments, inputs_of, weights_of
 from docc.pytorch.lowerings import DTYPES, decompositions, whole_resampling
-from docc.pytorch.scalars import dtype_of
-from docc.pytorch.scope import fake
-from docc.pytorch.sizes import Argument, Formula
-from docc.runtime.tensors import Array, numpy_dtype
+from docc.pytorch.translate.layouts import is_dense, memory_order
+from docc.pytorch.translate.scalars import dtype_of
+from docc.pytorch.translate.scope import fake
 
 
-def describe(
-    program: ExportedProgram, model: torch.nn.Module | None
-) -> tuple[Interface, dict[str, Array]]:
-    """`model` is what docc has just traced the program from, if it has."""
+@dataclass(frozen=True)
+class Method:
+    """One traced method of a model."""
+
+    program: ExportedProgram
+    module: torch.nn.Module | None
+    """What docc has traced the program from, if it has."""
+    inputs: list[Source]
+    weights: list[Source]
+    sizes: DynamicSizes
+    aten: fx.GraphModule
+    """Takes the inputs, the weights and the dimensions. Gives the new values of the weights that
+    change, and then the results that are not None, each as a tensor."""
+    changed: list[int]
+    """The positions of those weights."""
+    results: list[type]
+    """The type of each of the program's results."""
+    conditions: list[sympy.Basic]
+
+
+def trace_program(
+    model: torch.nn.Module, inputs: Any, kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    if not isinstance(model, torch.nn.Module):
+        raise OptionError(f"expected a Module or an ExportedProgram, not {type(model).__name__}")
+    if isinstance(inputs, Mapping):
+        inputs, kwargs = (), {**inputs, **kwargs}
+    args = (
+        tuple(inputs) if isinstance(inputs, tuple | list) else () if inputs is None else (inputs,)
+    )
+    # One tensor given for two inputs would be traced as one input.
+    args, kwargs = torch.utils._pytree.tree_map_only(
+        torch.Tensor, torch.Tensor.detach, (args, dict(kwargs))
+    )
+    trace = partial(torch.export.export, model, args, dict(kwargs), dynamic_shapes=dynamic_shapes)
+    try:
+        return trace()
+    except (torch._dynamo.exc.UserError, ValueError) as error:
+        if "specializ" not in str(error):
+            raise
+    # An example of size 1 has made its dimension static. Fewer models can be traced this way.
+    try:
+        with size_oblivious():
+            return trace()
+    except Exception as error:
+        error.add_note("If an example has the size 1 in a dynamic dimension, try one of size 2.")
+        raise
+
+
+def trace_method(
+    program: ExportedProgram, module: torch.nn.Module | None, keeps_strides: bool = False
+) -> Method:
+    """Inputs are row-major. So are the weights, unless it `keeps_strides`."""
     inputs, weights = inputs_of(program), weights_of(program)
     sources = inputs + weights
     for source in sources:
@@ -51,47 +94,18 @@ def describe(
             kind = f"{source.example.dtype}, {source.example.layout}"
             raise UnsupportedError(f"docc cannot hold {source.names[0]!r}, which is {kind}")
     _refuse_reading_storage(program, sources)
-    sizes = DynamicSizes(program, inputs)
-    fakes = [sizes.fake(source.example) for source in sources]
-    aten, output_names = _decompose(program, sources, fakes, sizes)
-    asserted = list(_take_size_assertions(aten, sizes))
-    imported = import_graph(
-        aten, "model", parameters=range(len(inputs), len(sources)), standalone=True
-    )
-
-    # Constants that only decomposing has made come after the arguments.
-    arguments = [*sources, *sizes.values]
-    held = imported.host.start(arguments)
-    taken = [held[slot.index] for slot in imported.host.inputs]
-    for n, value in enumerate(taken):
-        if isinstance(value, torch.Tensor):
-            taken[n] = Source([f"docc.constant{n}"], [], value, value, optional=True)
-    pairs = list(zip(taken, imported.sdfg.inputs, strict=True))
-    read = {name for node in imported.sdfg.body for name in node.reads}
-
-    def formula(origin: object) -> Value:
-        if isinstance(origin, Formula):
-            return sizes.formula(origin.expression)
-        assert isinstance(origin, Argument) and origin.method is None
-        return sizes.dimensions[origin.position - len(sources)]
-
-    interface = Interface(
-        imported.sdfg,
-        [(source.names[0], container) for source, container in pairs if source.value is None],
-        list(zip(output_names, imported.sdfg.outputs, strict=True)),
-        [
-            Param(container, tuple(source.names), source.optional or container.name not in read)
-            for source, container in pairs
-            if source.value is not None
-        ],
-        sizes.dimensions,
-        {symbol: formula(origin) for symbol, origin in imported.symbols.items()},
-        [*conditions(program, model, inputs, sizes), *asserted],
-        by_name_only=order_misleads(program, model, inputs),
-    )
-    return interface, {
-        x.names[0]: _array(x.names[0], x.value) for x in taken if x.value is not None
-    }
+    with size_oblivious():
+        sizes = DynamicSizes(program, inputs)
+        fakes = [sizes.fake(x.example) for x in inputs]
+        fakes += [
+            sizes.fake(x.example, x.example.stride() if keeps_strides else None) for x in weights
+        ]
+        aten, changed, results = _decompose(program, sources, fakes, sizes)
+        _check_changes(program, [sources[position] for position in changed], weights)
+        asserted = list(_take_size_assertions(aten, sizes))
+        facts = [*conditions(program, module, inputs, sizes), *asserted]
+    positions = [position - len(inputs) for position in changed]
+    return Method(program, module, inputs, weights, sizes, aten, positions, results, facts)
 
 
 def _refuse_reading_storage(program: ExportedProgram, sources: Sequence[Source]) -> None:
@@ -127,7 +141,7 @@ def _hints(sizes: Sequence[Any]) -> tuple[int, ...]:
 def _as_traced(tensor: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
     """In the example's order of memory, on which the program's views may depend."""
     order = memory_order(_hints(example.stride()))
-    if order == sorted(order):
+    if order == sorted(order) or _hints(tensor.stride()) == _hints(example.stride()):
         return tensor
     return tensor.permute(order).contiguous().permute([*map(order.index, sorted(order))])
 
@@ -137,40 +151,47 @@ def _decompose(
     sources: Sequence[Source],
     fakes: Sequence[torch.Tensor],
     sizes: DynamicSizes,
-) -> tuple[fx.GraphModule, list[str]]:
-    """The functional ATen graph of the sources and then the dimensions, and its outputs' names."""
+) -> tuple[fx.GraphModule, list[int], list[type]]:
+    """The graph, the positions of the sources that it changes, and the types of its results."""
     specs = program.graph_signature.output_specs
-    _refuse_changes([str(s.target) for s in specs if s.kind is not OutputKind.USER_OUTPUT])
-    names: list[str] = []
-    changed: list[str] = []
+    named = {name: n for n, source in enumerate(sources) for name in source.names}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    by_node = {placeholders[p].name: n for n, x in enumerate(sources) for p in x.placeholders}
+    kinds: list[type] = []
 
     class Flat(torch.nn.Module):
         def forward(self, *given: Any) -> tuple[torch.Tensor, ...]:
             tensors = [_as_traced(x, s.example) for x, s in zip(given, sources, strict=False)]
-            results = program.graph_module(*graph_arguments(program, sources, tensors))
-            changed[:] = [
-                source.names[0]
-                for source, x in zip(sources, tensors, strict=True)
-                if has_data_mutation(x)
-            ]
-            paths = leaf_paths(program.call_spec.out_spec)
-            named = [(p, x) for p, x in zip(paths, results, strict=True) if x is not None]
-            names[:] = [_output_name(path) for path, _ in named]
-            return tuple(_as_tensor(x) for _, x in named)
+            values = program.graph_module(*graph_arguments(program, sources, tensors))
+            results, updates = [], []
+            for spec, value in zip(specs, values, strict=True):
+                if spec.kind is OutputKind.USER_OUTPUT:
+                    results.append(value)
+                elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+                    updates.append((by_node[str(spec.target)], value))
+                elif inner_name(str(spec.target)) in named:
+                    updates.append((named[inner_name(str(spec.target))], value))
+                else:
+                    raise UnsupportedError(f"{spec.arg.name!r} is an effect that needs PyTorch")
+            kinds[:] = map(type, results)
+            if updates:
+                # A functional program gives new values, while its results may still view the old.
+                results = [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
+            for position, value in [(position, value.clone()) for position, value in updates]:
+                tensors[position].copy_(value)
+            for original, x in zip(given, tensors, strict=False):
+                if x is not original and has_data_mutation(x):
+                    original.copy_(x)
+            return tuple(_as_tensor(x) for x in results if x is not None)
 
     # Choosing among PyTorch's own kernels would guard on sizes, as on a batch below 16.
     with sizes.mode, whole_resampling(), _ignore_backend_decomps():
-        aten, _ = aot_export_module(
+        aten, signature = aot_export_module(
             Flat(), [*fakes, *sizes.values], trace_joint=False, decompositions=decompositions()
         )
-    _refuse_changes(changed)
     assert isinstance(aten, fx.GraphModule)
-    return aten, names
-
-
-def _output_name(path: Sequence[str]) -> str:
-    name = ".".join(path or ["0"])
-    return f"output{name}" if not path or path[0].isdigit() else name
+    changed = map(signature.user_inputs.index, signature.user_inputs_to_mutate.values())
+    return aten, list(changed), kinds
 
 
 def _as_tensor(result: Any) -> torch.Tensor:
@@ -181,28 +202,39 @@ def _as_tensor(result: Any) -> torch.Tensor:
     return torch.scalar_tensor(result, dtype=getattr(torch, dtype_of(result).name))
 
 
-def _refuse_changes(names: Sequence[str]) -> None:
-    if names:
-        raise UnsupportedError(
-            f"an exported model cannot change its inputs or weights, but this one changes "
-            f"{', '.join(names[:5])}{' and more' * (len(names) > 5)}. Call .eval() on it if it is "
-            "in training mode, or let it return the new values."
-        )
+def _check_changes(
+    program: ExportedProgram, changed: Sequence[Source], weights: Sequence[Source]
+) -> None:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for source in changed:
+        name, value = source.names[0], source.value
+        if value is None:
+            raise UnsupportedError(
+                f"the model changes its input {name!r}, which only torch.compile can do. Make that "
+                "a buffer, or let the model return the new values."
+            )
+        users = [str(user.target) for n in source.placeholders for user in placeholders[n].users]
+        if any("batch_norm" in user or "instance_norm" in user for user in users):
+            raise UnsupportedError(
+                f"a norm is in training mode, and changes {name!r}. Call .eval()."
+            )
+        for other in weights:
+            if other is not source and _overlap(value, other.example):
+                raise UnsupportedError(
+                    f"the model changes {name!r}, which shares memory with {other.names[0]!r}. "
+                    "Keep one buffer, and take views of it in the method."
+                )
 
 
-def _take_size_assertions(aten: fx.GraphModule, sizes: DynamicSizes) -> Iterator[Value]:
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage() and spans_meet(a, b)
+
+
+def _take_size_assertions(aten: fx.GraphModule, sizes: DynamicSizes) -> Iterator[sympy.Basic]:
     """Those about the shapes of the inputs are checked before a call, and leave the graph."""
     target = torch.ops.aten._assert_scalar.default
     for node in aten.graph.find_nodes(op="call_function", target=target):
         fact = fake(node.args[0])
         if isinstance(fact, torch.SymBool) and sizes.knows(fact.node.expr):
             aten.graph.erase_node(node)
-            yield sizes.formula(fact.node.expr)
-
-
-def _array(name: str, tensor: torch.Tensor) -> Array:
-    if tensor.is_meta or type(tensor.data) is not torch.Tensor:
-        raise UnsupportedError(f"the weight {name!r} has no plain values to save")
-    dense = tensor.detach().cpu().resolve_neg().contiguous()
-    content = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
-    return content.view(numpy_dtype(DTYPES[tensor.dtype].name)).reshape(tensor.shape)
+            yield solved(fact.node.expr)

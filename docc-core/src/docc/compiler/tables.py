@@ -1,0 +1,175 @@
+"""Writes a model as the `description` of runtime/native/runtime.h."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from docc.codegen.body import Body
+from docc.codegen.loops import Pointer
+from docc.codegen.printer import C, print_function
+from docc.model import Entry, Model
+from docc.model.description import text_of
+from docc.runtime.manifest import entries_of, spec_text
+from docc.sdfg import Container
+from docc.sdfg.dtypes import float64
+from docc.sdfg.formulas import in_floats
+from docc.sdfg.scalar import Expr, cast, index, op
+from docc.sdfg.symbolic import Size, Symbol, hint
+
+
+def write_tables(model: Model, description: Mapping[str, Any], packing: str) -> str:
+    """`model` has been through all passes."""
+    slots, state = model.slots, model.state
+    uses = [
+        (weight, slots.of[number][name], name in read)
+        for number, entry in enumerate(model.entries)
+        for read in [{name for node in entry.sdfg.body for name in node.reads}]
+        for name, weight in entry.weights.items()
+        if weight not in state
+    ]
+    read_by_run = {weight for weight, _, is_read in uses if is_read}
+    faces = [
+        _row(
+            _string(description["model_id"]),
+            *map(len, (entry["inputs"], entry["outputs"], model.weights)),
+            *map(_specs, (entry["inputs"], entry["outputs"])),
+            "params",
+        )
+        for entry in entries_of(description)
+    ]
+    solvers = [_Solver(entry, f"solve_{n}") for n, entry in enumerate(model.entries)]
+    entries = [_entry(model, n, face, solvers[n]) for n, face in enumerate(faces)]
+    fields = {
+        "interface": faces[0],
+        "packing": _string(packing),
+        "params": _array(
+            "param_traits",
+            (
+                _row(int(weight.optional), int(n in read_by_run), int(n in state))
+                for n, weight in enumerate(model.weights)
+            ),
+        ),
+        "buffer_count": slots.count,
+        "size_count": len(model.symbols),
+        "output_count": sum(len(entry.outputs) for entry in model.entries),
+        "entry_count": len(entries),
+        "entries": _array("entry_tables", entries),
+        **_counted(
+            "name",
+            "param_name",
+            [_row(_string(x), n) for n, weight in enumerate(model.weights) for x in weight.names],
+        ),
+        **_counted("binding", "param_binding", [_row(weight, at) for weight, at, _ in uses]),
+        "packed_count": len(slots.packers),
+        "packed_bytes": _array("int64_t", (hint(p.outputs[0].bytes) for _, p in slots.packers)),
+    }
+    return "\n".join(
+        [
+            '#include "runtime.h"\n#include "docc_math.h"',
+            *(solver.source() for solver in solvers),
+            f"static const docc_spec params[] = {_row(*map(_spec, description['params']))};",
+            f"const description docc_model = {_fields(fields)};\n",
+        ]
+    )
+
+
+def _entry(model: Model, number: int, face: str, solver: _Solver) -> str:
+    entry, slots = model.entries[number], model.slots.of[number]
+
+    def bindings(named: Iterable[tuple[str, Container]]) -> str:
+        rows = (
+            _row(slots[c.name], _array("int32_t", map(solver.value, c.shape))) for _, c in named
+        )
+        return _array("tensor_binding", rows)
+
+    sdfg, weights = entry.sdfg, entry.weights
+    written = {weights[c.name]: c for c in sdfg.outputs if c.name in weights}
+    states = [
+        _row(n, slots[c.name], slots[new.name] if new else -1, int(bool(new and new.reuses)))
+        for c in sdfg.inputs
+        if (n := weights.get(c.name, -1)) in model.state
+        for new in [written.get(n)]
+    ]
+    dimensions = [
+        _row(_string(d.name), d.input, solver.value(s)) for s, d in entry.dimensions.items()
+    ]
+    conditions = [_row(_string(text_of(entry, x)), solver.value(x)) for x in entry.requirements]
+    symbols = [_row(model.symbols.index(symbol), solver.value(symbol)) for symbol in sdfg.symbols]
+    return _fields(
+        {
+            "described": _row(_string(entry.name), int(entry.by_name_only), face),
+            "solve": solver.name,
+            "inputs": bindings(entry.inputs),
+            "outputs": bindings(entry.outputs),
+            "first_output": sum(len(other.outputs) for other in model.entries[:number]),
+            **_counted("dimension", "dimension", dimensions),
+            **_counted("condition", "condition", conditions),
+            **_counted("symbol", "symbol_binding", symbols),
+            **_counted("state", "state_binding", states),
+            "value_count": len(solver.values),
+        }
+    )
+
+
+class _Solver:
+    """The function that works out all sizes and conditions of an entry from its inputs' extents."""
+
+    def __init__(self, entry: Entry, name: str) -> None:
+        self.name, self._entry = name, entry
+        self.values: dict[Expr, int] = {}
+        self._extents, self._results = (Pointer(x, 0, float64) for x in ("extents", "values"))
+        self._starts = [0, *itertools.accumulate(len(c.shape) for _, c in entry.inputs)]
+
+    def value(self, formula: Size | Expr) -> int:
+        """Its position among the results."""
+        expression = formula if isinstance(formula, Expr) else index(formula)
+        lowered = cast(in_floats(expression, self._symbol), float64)
+        return self.values.setdefault(lowered, len(self.values))
+
+    def source(self) -> str:
+        body = Body(read_only=["extents"])
+        for expression, position in self.values.items():
+            body.store(self._results.at(position), expression)
+        return print_function(body.function(self.name, [self._extents, self._results], "host"), C)
+
+    def _symbol(self, symbol: Symbol) -> Expr:
+        if (shown := self._entry.dimensions.get(symbol)) is None:
+            return in_floats(self._entry.derived[symbol], self._symbol)
+        extent = self._extents.at(self._starts[shown.input] + shown.axis)
+        return op("floor", (extent - shown.offset) / shown.scale)
+
+
+def _spec(spec: Mapping[str, Any]) -> str:
+    shape = _array("int64_t", (n if isinstance(n, int) else -1 for n in spec["shape"]))
+    dtype = f"DOCC_{spec['dtype'].upper()}"
+    return _row(_string(spec["name"]), dtype, len(spec["shape"]), shape, _string(spec_text(spec)))
+
+
+def _specs(specs: Iterable[Mapping[str, Any]]) -> str:
+    return _array("docc_spec", map(_spec, specs))
+
+
+def _string(text: str) -> str:
+    """Only letters and digits stand for themselves, so no text can end the literal."""
+    escaped = re.sub(rb"[^A-Za-z0-9]", lambda found: b"\\%03o" % found[0][0], text.encode())
+    return f'"{escaped.decode()}"'
+
+
+def _row(*fields: object) -> str:
+    return f"{{{', '.join(map(str, fields))}}}"
+
+
+def _fields(fields: Mapping[str, object]) -> str:
+    return "{\n" + "".join(f"  .{name} = {value},\n" for name, value in fields.items()) + "}"
+
+
+def _array(c_type: str, items: Iterable[object]) -> str:
+    listed = list(items)
+    return f"(const {c_type}[]){_row(*listed)}" if listed else "0"
+
+
+def _counted(name: str, c_type: str, rows: Sequence[str]) -> dict[str, object]:
+    return {f"{name}_count": len(rows), f"{name}s": _array(c_type, rows)}

@@ -1,0 +1,187 @@
+/* One call of an entry: checks its inputs, finds memory for all that it writes, and launches it. */
+#include "runtime.h"
+
+typedef struct {
+  docc_instance *session;
+  const entry_tables *entry;
+  const docc_request *request;
+  void *const *addresses; /* Of the inputs and outputs, if the caller has memory for both. */
+  int64_t repeats;
+  double *seconds; /* Where to put the time of all repeats, if anywhere. */
+
+  docc_call call;
+  weights *held;
+  docc_tensor *outputs;
+} frame;
+
+static const docc_entry *entry_at(int64_t position) {
+  bool exists = position >= 0 && position < docc_model.entry_count;
+  return exists ? &docc_model.entries[position].described : NULL;
+}
+
+static docc_status check_request(const docc_request *request, docc_error *error) {
+  const docc_entry *entry = entry_at(request->entry);
+  if (!entry) return fail(error, DOCC_ERROR_INPUT, "the model has no entry %" PRId64, request->entry);
+  const docc_interface *face = &entry->interface;
+  TRY(check_count("output", face->outputs, face->output_count, request->output_count, error));
+  TRY(check_count("input", face->inputs, face->input_count, request->input_count, error));
+  if (request->by_name || !entry->by_name_only) return DOCC_OK;
+  return fail(error, DOCC_ERROR_INPUT, "give the inputs by name: %s. The model was exported with "
+              "them in an order that may not be that of its `%s`.",
+              names_of(face->inputs, face->input_count).text, entry->name);
+}
+
+static docc_status check_device(const place *wanted, const char *name, const char *device,
+                                docc_error *error) {
+  place where;
+  if (parse_place(device, &where) && !strcmp(where.name, wanted->name)) return DOCC_OK;
+  device = device ? device : "cpu";
+  return fail(error, DOCC_ERROR_INPUT, "input \"%s\" is on %s, but the model is on %s. Move the "
+              "input with .to(\"%s\"), or the model with .to(\"%s\").", name, device, wanted->name,
+              wanted->name, device);
+}
+
+static docc_status bind_inputs(frame *it, docc_error *error) {
+  const docc_interface *face = &it->entry->described.interface;
+  for (int64_t i = 0; i < face->input_count; i++) {
+    const docc_tensor *input = &it->request->inputs[i];
+    void *data = it->addresses ? it->addresses[i] : input->data;
+    TRY(check_device(place_of(it->session), face->inputs[i].name, input->device, error));
+    TRY(check_address(&face->inputs[i], input, data, error));
+    it->call.buffers[it->entry->inputs[i].buffer] = data;
+  }
+  return DOCC_OK;
+}
+
+static docc_status bind_outputs(frame *it, docc_error *error) {
+  const docc_interface *face = &it->entry->described.interface;
+  for (int64_t o = 0; o < face->output_count; o++) {
+    docc_tensor *output = &it->outputs[o];
+    int64_t bytes = bytes_of(output);
+    if (it->addresses) {
+      if (bytes != bytes_of(&it->request->outputs[o]))
+        return fail(error, DOCC_ERROR_INPUT, "expected room for %s", describe(output).text);
+      output->data = it->addresses[face->input_count + o];
+    } else {
+      block *memory;
+      pool *idle = it->session->model->outputs[it->entry->first_output + o];
+      TRY(take(idle, place_of(it->session), bytes, 2 * bytes + 4096, &memory, error));
+      hand_over(memory, output);
+    }
+    it->call.buffers[it->entry->outputs[o].buffer] = output->data;
+  }
+  return DOCC_OK;
+}
+
+static docc_status bind_states(frame *it, docc_error *error) {
+  const place *where = place_of(it->session);
+  for (int64_t s = 0; s < it->entry->state_count; s++) {
+    const state_binding *binding = &it->entry->states[s];
+    state *own = &it->session->states[binding->param];
+    int64_t bytes = param_bytes(binding->param);
+    if (!own->now) {
+      TRY(new_copy(where, &HOST, it->held->originals[binding->param], bytes, &own->now, error));
+      put_originals_aside(it->held);
+    }
+    it->call.buffers[binding->buffer] = own->now->data;
+    if (binding->next_buffer < 0) continue;
+    if (!binding->in_place && !own->next) TRY(new_block(where, bytes, &own->next, error));
+    it->call.buffers[binding->next_buffer] = (binding->in_place ? own->now : own->next)->data;
+  }
+  return DOCC_OK;
+}
+
+static void settle_states(frame *it, docc_status status) {
+  for (int64_t s = 0; s < it->entry->state_count; s++) {
+    const state_binding *binding = &it->entry->states[s];
+    state *own = &it->session->states[binding->param];
+    if (binding->in_place) it->session->is_spoilt |= status == DOCC_ERROR_DEVICE;
+    else if (binding->next_buffer >= 0 && !status) *own = (state){own->next, own->now};
+  }
+}
+
+/* Only the last repeat is waited for, and none is undone. */
+static int32_t repeat(void *context) {
+  frame *it = context;
+  int32_t code = 0;
+  for (int64_t n = 0; n < it->repeats && !code; n++) code = docc_run(&it->call);
+  return code;
+}
+
+static int32_t time_repeats(void *context) {
+  frame *it = context;
+  return finished(&it->call, docc_device_time(repeat, it, it->seconds));
+}
+
+static docc_status run(frame *it, docc_error *error) {
+  launcher *kernels = &it->session->model->kernels;
+  if (it->seconds) return launch(kernels, &it->call, time_repeats, it, error);
+  return launch(kernels, &it->call, run_or_undo, &it->call, error);
+}
+
+static docc_status run_with_state(frame *it, docc_error *error) {
+  TRY(take_state(it->session, error));
+  docc_status status = bind_states(it, error);
+  if (!status) settle_states(it, status = run(it, error));
+  end_turn(it->session);
+  return status;
+}
+
+static docc_status execute(frame *it, docc_error *error) {
+  const docc_request *request = it->request;
+  TRY(check_request(request, error));
+  it->entry = &docc_model.entries[request->entry];
+
+  size_t words = docc_model.buffer_count + docc_model.size_count;
+  it->outputs = calloc(1, request->output_count * sizeof(docc_tensor) + 8 * words + 1);
+  if (!it->outputs) return no_memory(8 * words, "cpu", error);
+  void **buffers = (void **)(it->outputs + request->output_count);
+  int64_t *sizes = (int64_t *)(buffers + docc_model.buffer_count);
+  it->call = (docc_call){buffers, sizes, .threads = threads_of(it->session, 0), .entry = request->entry};
+
+  docc_status status = solve(it->entry, request->inputs, sizes, it->outputs, error);
+  if (!status && !(it->held = current_weights(it->session))) status = no_weights(error);
+  if (!status) memcpy(buffers, it->held->buffers, docc_model.buffer_count * sizeof(void *));
+  if (!status) status = bind_inputs(it, error);
+  if (!status) status = bind_outputs(it, error);
+  if (!status) status = it->entry->state_count ? run_with_state(it, error) : run(it, error);
+
+  for (int64_t o = 0; !it->addresses && o < request->output_count; o++) {
+    if (!status && request->outputs) request->outputs[o] = it->outputs[o];
+    else release_block(it->outputs[o].owner);
+  }
+  release_weights(it->held), free(it->outputs);
+  return status;
+}
+
+static docc_status call_entry(docc_instance *self, const docc_request *request, docc_error *error) {
+  return execute(&(frame){self, .request = request}, error);
+}
+
+static docc_status call_into(docc_instance *self, const docc_request *request,
+                             void *const *addresses) {
+  return execute(&(frame){self, .request = request, .addresses = addresses}, NULL);
+}
+
+static docc_status forward(docc_instance *self, const docc_tensor *inputs, int64_t input_count,
+                           docc_tensor *outputs, int64_t output_count, docc_error *error) {
+  return call_entry(self, &(docc_request){0, false, inputs, input_count, outputs, output_count}, error);
+}
+
+/* On a copy of the session, whose own state stays as it is. */
+static docc_status time_calls(docc_instance *self, const docc_tensor *inputs, int64_t input_count,
+                              int64_t calls, double *seconds, docc_error *error) {
+  docc_request request = {0, true, inputs, input_count, NULL, docc_model.interface.output_count};
+  frame it = {.request = &request, .repeats = calls, .seconds = seconds};
+  TRY(open_session(self, true, &it.session, error));
+  docc_status status = execute(&it, error);
+  destroy(it.session);
+  return status;
+}
+
+static docc_status check_input(int64_t position, const docc_tensor *input, docc_error *error) {
+  if (position < 0 || position >= docc_model.interface.input_count)
+    return fail(error, DOCC_ERROR_INPUT, "the model has no input %" PRId64, position);
+  TRY(check_shape(&docc_model.interface.inputs[position], input, error));
+  return check_address(&docc_model.interface.inputs[position], input, input->data, error);
+}

@@ -1,0 +1,48 @@
+"""The state of one user of a model, and the methods that work on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from docc.runtime.entries import Described, Method, position_of, present
+from docc.runtime.instance import Instance
+
+
+class Entry(Described):
+    """One method of a model, in one session. It is called as a `GraphExecutor` is."""
+
+    def __init__(self, instance: Instance, method: Method, output_type: str) -> None:
+        self._instance, self._method, self._output_type = instance, method, output_type
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> list[Any]:
+        _, outputs = self._method.call(self._instance, inputs, named)
+        return present(self._instance, outputs, self._output_type)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {self._instance.device}: {self._method}>"
+
+
+class Session(Entry):
+    """Calling it calls the model's first entry. It is for one thread at a time.
+
+    A call that raises leaves the state as it was.
+    """
+
+    def __init__(self, instance: Instance, methods: Sequence[Method], output_type: str) -> None:
+        super().__init__(instance, methods[0], output_type)
+        self._methods = methods
+
+    def entry(self, name: str) -> Entry:
+        position = position_of("entry", [method.name for method in self._methods], name)
+        return Entry(self._instance, self._methods[position], self._output_type)
+
+    def reset(self) -> None:
+        """Go back to the state that the model was exported with."""
+        self._instance.reset()
+
+    def copy(self) -> Session:
+        """A session that goes on from this one's state."""
+        return Session(self._instance.another(copies_state=True), self._methods, self._output_type)
+
+    __copy__ = copy

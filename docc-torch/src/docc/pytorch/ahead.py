@@ -1,0 +1,249 @@
+"""`docc.pytorch.compile`: one graph that is made ahead of time, and called without Dynamo."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from docc import compiler, plugins
+from docc.compiler.progress import progress
+from docc.errors import InputError
+from docc.model import Model
+from docc.model.description import describe
+from docc.pytorch.capture.compiled_modules import as_module, original
+from docc.pytorch.capture.tracing import devices_of
+from docc.pytorch.options import read_options
+from docc.pytorch.run.devices import following_flags, target_and_device
+from docc.pytorch.run.loading import load, require_allowed_fallbacks
+from docc.pytorch.translate.host import Boxed
+from docc.runtime import abi
+from docc.runtime.launcher import Launcher
+
+if TYPE_CHECKING:
+    from docc.pytorch.exporting.tracing import Method
+
+_REMEMBERED_SHAPES = 64
+_NUMBERS = {int: int, float: float, bool: bool}
+_NUMBERS |= {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+def compile(
+    model: torch.nn.Module, example_inputs: Any, dynamic_shapes: Any = None, **options: Any
+) -> Callable[..., Any]:
+    """A function with the model's own arguments and results, for inference.
+
+    `example_inputs` and `dynamic_shapes` are those of `export`, and `options` those of
+    `torch.compile`. The function reads and changes the model's own parameters and buffers. All else
+    about the model, such as its modules and its mode, is as it was at this call.
+    """
+    from docc.pytorch.exporting.assembling import checking_entry, import_method
+    from docc.pytorch.exporting.tracing import trace_method, trace_program
+
+    started, settings, launchers = time.perf_counter(), read_options(options), list[Launcher]()
+    compiler_options, name = settings.for_compiler(), type(original(model)).__name__
+    if settings.target is not None:
+        plugins.find_target(settings.target)  # A wrong name should not wait for tracing.
+
+    def runner_for(target: plugins.Target) -> Boxed:
+        compiled = compiler.compile_model(described, target, compiler_options, describe(described))
+        runner, launcher = load(name, imported, compiled, device, settings, started)
+        launchers.append(launcher)
+        return torch.no_grad()(runner.__call__) if imported.fallbacks else runner
+
+    with torch.no_grad(), progress(f"compiling {name}", "tracing"):
+        module = as_module(model, "forward")
+        program = trace_program(module, example_inputs, {}, dynamic_shapes)
+        method = trace_method(program, module, keeps_strides=True)
+        imported = import_method(method, set(method.changed), standalone=False)
+        require_allowed_fallbacks(imported, settings)
+        described = Model([checking_entry("forward", method, imported)])
+        target, device = target_and_device(settings.target, devices_of(method.aten))
+        run = following_flags(runner_for, target, device)
+    return _Function(original(model), method, run, launchers[0])
+
+
+class _Function:
+    def __init__(
+        self, model: torch.nn.Module, method: Method, run: Boxed, launcher: Launcher
+    ) -> None:
+        self._run, self._changed, self._results = run, method.changed, method.results
+        self._inputs, self._weights = _Inputs(method, launcher), _Weights(model, method)
+        self._structure = method.program.call_spec.out_spec
+        self._is_one_tensor = self._structure.is_leaf() and issubclass(
+            self._results[0], torch.Tensor
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs, dimensions = self._inputs.read(args, kwargs)
+        weights = self._weights.read()
+        outputs = self._run([*inputs, *weights, *dimensions])
+        if self._changed:
+            # One that was updated in place is copied onto itself, which PyTorch skips.
+            with torch.no_grad():
+                for position, value in zip(self._changed, outputs, strict=False):
+                    weights[position].copy_(value)
+        if self._is_one_tensor:
+            return outputs[-1]
+        given = iter(outputs[len(self._changed) :])
+        leaves = [None if kind is type(None) else next(given) for kind in self._results]
+        pairs = zip(leaves, self._results, strict=True)
+        return self._structure.unflatten([_NUMBERS[k](x) if k in _NUMBERS else x for x, k in pairs])
+
+
+class _Inputs:
+    """From a call's arguments to checked, row-major tensors and the values of the dimensions."""
+
+    def __init__(self, method: Method, launcher: Launcher) -> None:
+        assert method.module is not None
+        self._method, self._launcher = method, launcher
+        self._structure = method.program.call_spec.in_spec
+        args, kwargs = method.program.example_inputs
+        leaves = pytree.tree_leaves((args, kwargs))
+        self._constants = {n: x for n, x in enumerate(leaves) if not isinstance(x, torch.Tensor)}
+        self._count, self._keywords = len(args), list(kwargs)
+        self._is_flat = not kwargs and all(isinstance(x, torch.Tensor) for x in args)
+        parameters = inspect.signature(method.module.forward).parameters.values()
+        self._positional = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+        self._checked = functools.lru_cache(_REMEMBERED_SHAPES)(self._check)
+
+    def read(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Sequence[Any], list[int]]:
+        if kwargs or not self._is_flat or len(args) != self._count:
+            args = self._tensors(args, kwargs)
+        try:
+            kinds: list[Any] = [
+                (type(x), x.shape, x.dtype, x.device, x.is_contiguous() and not x.is_neg())
+                for x in args
+            ]
+        except AttributeError:
+            raise InputError(
+                f"expected tensors, but got {[type(x).__name__ for x in args]}"
+            ) from None
+        dimensions, are_dense = self._checked(*kinds)
+        return args if are_dense else [x.resolve_neg().contiguous() for x in args], dimensions
+
+    def _tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """An argument may come by position or by name, however its example came."""
+        named = dict(zip(self._positional[self._count :], args[self._count :], strict=False))
+        given, named = list(args[: self._count]), named | dict(kwargs)
+        surplus = len(args) + len(kwargs) - len(given) - len(named)
+        given += [named.pop(x) for x in self._positional[len(given) : self._count] if x in named]
+        if surplus or len(given) != self._count or named.keys() != set(self._keywords):
+            expected = [*self._positional[: self._count], *self._keywords]
+            raise InputError(
+                f"expected the arguments that the example had, {expected}, but got {len(args)} by "
+                f"position and {[*kwargs]}"
+            )
+        try:
+            leaves = self._structure.flatten_up_to(
+                (tuple(given), {x: named[x] for x in self._keywords})
+            )
+        except ValueError as error:
+            raise InputError(
+                f"the arguments are nested otherwise than the example: {error}"
+            ) from None
+        for position, constant in self._constants.items():
+            if type(leaves[position]) is not type(constant) or leaves[position] != constant:
+                raise InputError(
+                    f"an argument that is no tensor is compiled in: expected {constant!r}, but got "
+                    f"{leaves[position]!r}"
+                )
+        return [x for position, x in enumerate(leaves) if position not in self._constants]
+
+    def _check(
+        self, *kinds: tuple[type, torch.Size, torch.dtype, torch.device, bool]
+    ) -> tuple[list[int], bool]:
+        described = (abi.Tensor * len(kinds))()
+        for source, entry, kind in zip(self._method.inputs, described, kinds, strict=True):
+            cls, shape, dtype, device, _ = kind
+            wanted = source.example
+            if not _is_plain(cls) or (dtype, device, len(shape)) != (
+                wanted.dtype,
+                wanted.device,
+                wanted.ndim,
+            ):
+                raise InputError(
+                    f'input "{source.names[0]}": expected a tensor of {wanted.dtype} with '
+                    f"{wanted.ndim} dimensions on {wanted.device}, but got a {cls.__name__} of "
+                    f"{dtype}{list(shape)} on {device}"
+                )
+            entry.dtype, entry.rank = (
+                abi.DTYPES.index(str(dtype).removeprefix("torch.")),
+                len(shape),
+            )
+            entry.shape[: len(shape)] = shape
+        self._launcher.check_shapes(described)
+        shown = self._method.sizes.dimensions.values()
+        dimensions = [(kinds[d.input][1][d.axis] - d.offset) // d.scale for d in shown]
+        return dimensions, all(kind[-1] for kind in kinds)
+
+
+def _is_plain(cls: Any) -> bool:
+    """A subclass that takes over dispatch may have no memory of its own."""
+    return (
+        issubclass(cls, torch.Tensor) and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+class _Weights:
+    """The model's parameters and buffers as they are at each call."""
+
+    def __init__(self, model: torch.nn.Module, method: Method) -> None:
+        self._sources = method.weights
+        places = [[_place(model, name, x.example) for name in x.names] for x in method.weights]
+        self._tables, self._keys = [each[0][0] for each in places], [each[0][1] for each in places]
+        self._tied = [(n, *place) for n, each in enumerate(places) for place in each[1:]]
+        self._layouts = [_layout(source.example) for source in method.weights]
+        self._is_unchanged = _guard([source.example for source in method.weights])
+
+    def read(self) -> list[torch.Tensor]:
+        weights: list[Any] = list(map(dict.get, self._tables, self._keys))
+        if not self._is_unchanged(*weights):
+            for source, weight, layout in zip(self._sources, weights, self._layouts, strict=True):
+                if not _is_plain(type(weight)) or _layout(weight) != layout:
+                    raise _changed(source.names[0], "has got another type, shape, layout or device")
+            self._is_unchanged = _guard(weights)
+        for position, table, key in self._tied:
+            if (other := table.get(key)) is not weights[position] and not (
+                isinstance(other, torch.Tensor) and other.is_set_to(weights[position])
+            ):
+                raise _changed(self._sources[position].names[0], "has been untied")
+        return weights
+
+
+def _place(model: torch.nn.Module, name: str, traced: torch.Tensor) -> tuple[dict[str, Any], str]:
+    """The dict that holds a weight, and its key. A constant that tracing has made is in none."""
+    *path, key = name.split(".")
+    owner: object = model
+    for part in path:
+        owner = getattr(owner, part, None)
+    tables = (
+        (owner._parameters, owner._buffers, vars(owner))
+        if isinstance(owner, torch.nn.Module)
+        else ()
+    )
+    return next((x for x in tables if isinstance(x.get(key), torch.Tensor)), {key: traced}), key
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_neg()
+
+
+def _guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """PyTorch's own check that tensors are like these. It also fails when a mode has changed."""
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
+
+
+def _changed(name: str, how: str) -> InputError:
+    return InputError(f"since the model was compiled, the weight {name!r} {how}. Compile it again.")

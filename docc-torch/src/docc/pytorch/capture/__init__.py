@@ -1,0 +1,1 @@
+"""From Dynamo's graph to a functional ATen graph, and the cache that skips that work."""

@@ -1,0 +1,160 @@
+"""From traced methods to the `Model` and the weights of an export."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import sympy
+import torch
+
+from docc.errors import UnsupportedError
+from docc.model import Entry, Model, Weight
+from docc.pytorch.exporting.formulas import Formulas
+from docc.pytorch.exporting.sources import Source, leaf_paths, order_misleads
+from docc.pytorch.exporting.tracing import Method
+from docc.pytorch.lowerings import DTYPES
+from docc.pytorch.translate.importer import Imported, import_graph
+from docc.pytorch.translate.sizes import Argument, Formula
+from docc.runtime.tensors import Array, numpy_dtype
+
+
+def assemble(methods: Mapping[str, Method]) -> tuple[Model, dict[str, Array]]:
+    table = _Weights()
+    numbers = {name: [table.add(x, name) for x in m.weights] for name, m in methods.items()}
+    state = {numbers[name][n] for name, method in methods.items() for n in method.changed}
+    entries = [
+        _exported_entry(name, method, position, numbers[name], state, table)
+        for position, (name, method) in enumerate(methods.items())
+    ]
+    read = {
+        entry.weights.get(name)
+        for entry in entries
+        for node in entry.sdfg.body
+        for name in node.reads
+    }
+    weights = [
+        Weight(
+            tuple(x.names),
+            DTYPES[x.example.dtype],
+            tuple(x.example.shape),
+            x.optional or n not in read or n in state,
+        )
+        for n, x in enumerate(table.sources)
+    ]
+    return Model(entries, weights), {x.names[0]: _array(x) for x in table.sources}
+
+
+def import_method(
+    method: Method, state: set[int], standalone: bool, symbol_prefix: str = "s"
+) -> Imported:
+    """`state` has the positions of its weights that it or another method changes."""
+    first = len(method.inputs)
+    return import_graph(
+        method.aten,
+        "model",
+        parameters=[first + n for n in range(len(method.weights)) if n not in state],
+        changes={output: first + n for output, n in enumerate(method.changed)},
+        standalone=standalone,
+        symbol_prefix=symbol_prefix,
+    )
+
+
+def checking_entry(name: str, method: Method, imported: Imported) -> Entry:
+    """An entry that knows its inputs and their conditions, but neither outputs nor weights."""
+    formulas, symbols = Formulas(method.sizes), list(method.sizes.dimensions)
+
+    def definition(origin: object) -> sympy.Basic:
+        if isinstance(origin, Formula):
+            return origin.expression
+        assert isinstance(origin, Argument) and origin.method is None
+        return symbols[origin.position - len(method.inputs) - len(method.weights)]
+
+    return Entry(
+        name,
+        imported.sdfg,
+        [(x.names[0], c) for x, c in zip(method.inputs, imported.sdfg.inputs, strict=False)],
+        dimensions=formulas.dimensions,
+        derived={s: formulas.of(definition(origin)) for s, origin in imported.symbols.items()},
+        conditions=list(map(formulas.of, method.conditions)),
+    )
+
+
+def _exported_entry(
+    name: str, method: Method, position: int, numbers: list[int], state: set[int], table: _Weights
+) -> Entry:
+    own_state = {n for n, number in enumerate(numbers) if number in state}
+    imported = import_method(method, own_state, True, f"e{position}s" if position else "s")
+    host, sdfg = imported.host, imported.sdfg
+
+    # Constants that only decomposing has made come after the arguments.
+    first, slots = (
+        len(method.inputs),
+        host.start([None] * len(method.aten.graph.find_nodes(op="placeholder"))),
+    )
+    constants = [slots[slot.index] for slot in host.inputs[first + len(numbers) :]]
+    made = [Source([f"docc.constant{n}"], [], x, x, optional=True) for n, x in enumerate(constants)]
+    held = [*numbers, *(table.add(source, name) for source in made)]
+    weights = dict(zip((c.name for c in sdfg.inputs[first:]), held, strict=True))
+    weights |= {c.name: numbers[n] for c, n in zip(sdfg.outputs, method.changed, strict=False)}
+
+    paths = leaf_paths(method.program.call_spec.out_spec)
+    names = [
+        _output_name(p)
+        for p, kind in zip(paths, method.results, strict=True)
+        if kind is not type(None)
+    ]
+    return replace(
+        checking_entry(name, method, imported),
+        outputs=list(zip(names, sdfg.outputs[len(method.changed) :], strict=True)),
+        weights=weights,
+        by_name_only=order_misleads(method.program, method.module, method.inputs),
+    )
+
+
+def _output_name(path: Sequence[str]) -> str:
+    name = ".".join(path or ["0"])
+    return f"output{name}" if not path or path[0].isdigit() else name
+
+
+class _Weights:
+    """Those of all methods, each once."""
+
+    def __init__(self) -> None:
+        self.sources: list[Source] = []
+        self._numbers: dict[str, int] = {}
+
+    def add(self, source: Source, entry: str) -> int:
+        """Gives its position."""
+        for name in source.names:
+            if (known := self._numbers.get(name)) is not None:
+                if _are_same(self.sources[known].example, source.example):
+                    return known
+                # Each tracing numbers its constants from 0.
+                return self.add(
+                    replace(source, names=[f"{entry}.{x}" for x in source.names]), entry
+                )
+        self._numbers |= dict.fromkeys(source.names, len(self.sources))
+        self.sources.append(source)
+        return len(self.sources) - 1
+
+
+def _are_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    return a.is_set_to(b) or torch.equal(_bytes(a), _bytes(b))
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.detach().cpu().resolve_neg().contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+
+
+def _array(source: Source) -> Array:
+    tensor = source.example
+    if tensor.is_meta or type(tensor.data) is not torch.Tensor:
+        raise UnsupportedError(f"the weight {source.names[0]!r} has no plain values to save")
+    # `.numpy()` would mark the model's own storage as one that cannot be resized.
+    content: Array = np.from_dlpack(_bytes(tensor))
+    return content.view(numpy_dtype(DTYPES[tensor.dtype].name)).reshape(tensor.shape)

@@ -1,0 +1,1 @@
+"""Calls of a compiled graph on PyTorch's tensors. Start at `runner`."""

@@ -1,0 +1,1 @@
+"""From an ATen graph to an SDFG and the Python around it. Start at `importer`."""
