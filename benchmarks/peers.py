@@ -31,12 +31,12 @@ def contenders(model: torch.nn.Module, x: torch.Tensor) -> dict[str, Call]:
             "docc": lambda: docc(x),
             "eager": lambda: model(x),
             "Inductor": lambda: inductor(x),
-            "ONNX Runtime": _onnx_runtime(file, x),
+            "ONNX Runtime": onnx_runtime(file, x),
             "OpenVINO": _openvino(file, x),
         }
 
 
-def _onnx_runtime(file: Path, x: torch.Tensor) -> Call:
+def onnx_runtime(file: Path, x: torch.Tensor) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])

@@ -106,8 +106,20 @@ def test_the_packages_require_the_same_version_of_each_other():
     assert {str(x.specifier) for x in wanted if x.name in PACKAGES} == {f"=={version}"}
 
 
-def test_core_alone(clean):
+def test_core_alone_serves_a_model_with_nothing_but_numpy(clean, dist, tmp_path):
     clean.install("docc-core")
+    installed = {path.name.split("-")[0] for path in clean.folder.glob("venv/lib/*/*/*.dist-info")}
+    assert installed == {"docc_core", "ml_dtypes", "numpy"}
+    (exporting := Environment(tmp_path, dist)).install("docc-target-openmp")
+    exporting.run("python", "-c", BUILD, "openmp")
+    assert "x: float32[4]" in clean.run("docc", "inspect", tmp_path / "model")
+    assert "median" in clean.run("docc", "bench", tmp_path / "model", "--min-repeat-ms=1")
+    done = subprocess.run([clean.folder / "venv/bin/docc", "targets"], capture_output=True)
+    assert done.returncode == 1 and b"needs docc-core[compiler]" in done.stderr
+
+
+def test_the_compiler_with_no_target(clean):
+    clean.install("docc-core[compiler]")
     clean.run("python", "-c", IMPORT_ALL, "docc-core")
     assert "Install docc-target-openmp" in clean.run("docc", "targets")
 

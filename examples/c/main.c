@@ -31,11 +31,14 @@ int main(int argc, char **argv) {
   const docc_interface *model = docc_describe(module);
 
   docc_tensor inputs[model->input_count + 1], outputs[model->output_count + 1];
+  const char *names[model->input_count + 1];
   for (int64_t i = 0; i < model->input_count; i++) {
+    names[i] = model->inputs[i].name;
     printf("%s: %s\n", model->inputs[i].name, model->inputs[i].text);
     inputs[i] = zeros(module, &model->inputs[i]);
   }
-  check(docc_forward(module, inputs, model->input_count, outputs, model->output_count, &error));
+  check(docc_forward_by_name(module, names, inputs, model->input_count, outputs,
+                             model->output_count, &error));
 
   for (int64_t o = 0; o < model->output_count; o++) {
     docc_tensor output;

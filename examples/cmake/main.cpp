@@ -9,7 +9,7 @@ int main(int argc, char **argv) try {
   const docc_interface &model = module.describe();
 
   std::vector<std::vector<double>> zeros;  // No element is wider than a double.
-  std::vector<docc::Tensor> inputs;
+  std::map<std::string, docc::Tensor> inputs;
   for (int64_t i = 0; i < model.input_count; i++) {
     const docc_spec &spec = model.inputs[i];
     std::cout << spec.name << ": " << spec.text << "\n";
@@ -18,10 +18,10 @@ int main(int argc, char **argv) try {
     for (int64_t &extent : shape) count *= extent = extent < 0 ? 2 : extent;  // -1 is dynamic.
     zeros.emplace_back(count);
     auto input = docc::Tensor::view(zeros.back().data(), docc_dtype(spec.dtype), shape);
-    inputs.push_back(input.to(module.device()));
+    inputs[spec.name] = input.to(module.device());
   }
 
-  std::vector<docc::Tensor> outputs = module.forward(inputs);
+  std::vector<docc::Tensor> outputs = module.forward_by_name(inputs);
   for (size_t o = 0; o < outputs.size(); o++) {
     docc::Tensor output = outputs[o].to("cpu");
     if (output.dtype() == DOCC_FLOAT32 && output.size())

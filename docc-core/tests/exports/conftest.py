@@ -4,6 +4,7 @@ With every weight equal to k and every element of x equal to 1, each element of 
 """
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,10 @@ import pytest
 from docc.compiler.toolchain import Unit
 from docc.exporter import compile_bundle, write_folder
 from docc.model import Dimension, Entry, Model, Weight
-from docc.ops import Tensor, indexing, products
+from docc.ops import Tensor, indexing, products, reductions, scattering
 from docc.plugins import find_target
 from docc.sdfg import Graph, Role
-from docc.sdfg.dtypes import float32, int64
+from docc.sdfg.dtypes import dtype_named, float32, int64
 from docc.sdfg.symbolic import symbol
 from docc_target_openmp.target import Sequential
 
@@ -53,8 +54,7 @@ class Affine:
         return Model([Entry("forward", graph.finish(), inputs, outputs, held, dimensions)], weights)
 
     def export(self, folder, *targets):
-        chosen = [Toy(None) if name == "toy" else find_target(name) for name in targets]
-        bundle, _ = compile_bundle(self.model(), chosen)
+        bundle, _ = compile_bundle(self.model(), _targets(targets))
         write_folder(folder, bundle, {**self.weights(1), "half": np.float32(0.5)})
         return folder
 
@@ -65,6 +65,60 @@ class Affine:
     @staticmethod
     def inputs(rows=2):
         return np.ones((rows, 8), np.float32), np.array([0])
+
+
+class Log:
+    """A model with state. `forward` appends `value * gain` to four places, and gives their sum.
+
+    It then looks up the place `check`, which may fail. `peek` gives a place, and the count.
+    """
+
+    def entry(self, name, compute):
+        graph = Graph(name)
+        held = [graph.declare(float32, (4,), Role.INPUT), graph.declare(int64, (1,), Role.INPUT)]
+        held.append(graph.declare(float32, (1,), Role.PARAMETER))
+        inputs = []
+
+        def given(name, dtype):
+            inputs.append((name, graph.declare(dtype, (1,), Role.INPUT)))
+            return Tensor(graph, inputs[-1][1].field)
+
+        results, new_state = compute(given, *(Tensor(graph, x.field) for x in held))
+        outputs = [(name, graph.store(x.field, Role.OUTPUT)) for name, x in results.items()]
+        weights = {container.name: n for n, container in enumerate(held)}
+        for n, value in enumerate(new_state):
+            new = graph.store(value.field, Role.OUTPUT)
+            graph.containers[new.name], weights[new.name] = replace(new, reuses=held[n].name), n
+        return Entry(name, graph.finish(), inputs, outputs, weights, by_name_only=name == "forward")
+
+    def export(self, folder, *targets):
+        def forward(given, places, count, gain):
+            places = scattering.index_update(places, 0, count, given("value", float32) * gain)
+            found = indexing.index_select(places, 0, given("check", int64))
+            return {"sum": reductions.total(places) + found * 0}, (places, count + 1)
+
+        def peek(given, places, count, gain):
+            return {
+                "value": indexing.index_select(places, 0, given("at", int64)),
+                "count": count,
+            }, ()
+
+        values = {"places": np.zeros(4, "f4"), "count": np.zeros(1, "i8"), "gain": np.ones(1, "f4")}
+        weights = [
+            Weight((k,), dtype_named(x.dtype.name), x.shape, k != "gain") for k, x in values.items()
+        ]
+        model = Model([self.entry("forward", forward), self.entry("peek", peek)], weights)
+        write_folder(folder, compile_bundle(model, _targets(targets))[0], values)
+        return folder
+
+
+def _targets(names):
+    return [Toy(None) if name == "toy" else find_target(name) for name in names]
+
+
+@pytest.fixture(scope="session")
+def log():
+    return Log()
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -7,20 +7,10 @@
 #include <sstream>
 #include <thread>
 
+#include "checks.hpp"
+
 using docc::Module;
 using docc::Tensor;
-
-#define CHECK(condition) \
-  if (!(condition)) throw std::logic_error("line " + std::to_string(__LINE__) + ": " #condition)
-
-#define CHECK_THROWS(statement, expected, words)                              \
-  try {                                                                       \
-    statement;                                                                \
-    CHECK(!"it throws");                                                      \
-  } catch (const docc::Error &error) {                                        \
-    std::cout << error.what() << "\n";                                        \
-    CHECK(error.status() == expected && strstr(error.what(), words));         \
-  }
 
 const std::vector<float> ONES(64, 1);
 const int64_t ZERO = 0;
@@ -102,6 +92,14 @@ void replaced() {
   CHECK(!rename(folder.c_str(), (folder + ".old").c_str()));
   CHECK(!rename((folder + ".new").c_str(), folder.c_str()));
   CHECK(Module::load(folder).describe().input_count == 1 && weight_of(first) == 1);
+}
+
+// As by `cp`, which writes into the files that are there. Then the folder is deleted.
+void overwritten() {
+  Module first = Module::load(folder);
+  CHECK(!std::system("cp -r model.new/. model/"));
+  CHECK(Module::load(folder).describe().input_count == 1 && weight_of(first) == 1);
+  CHECK(!std::system("rm -r model") && weight_of(first.to("toy")) == 1);
 }
 
 void threads() {
@@ -195,6 +193,7 @@ int main(int count, char **arguments) {
   folder = arguments[2], rounds = count > 3 ? atol(arguments[3]) : 0;
   std::map<std::string, void (*)()> scenarios = {
       {"errors", errors},   {"devices", devices},           {"replaced", replaced},
+      {"overwritten", overwritten},
       {"threads", threads}, {"fuzz_weights", fuzz_weights}, {"fuzz_manifest", fuzz_manifest}};
   scenarios.at(arguments[1])();
 }

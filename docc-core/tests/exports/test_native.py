@@ -18,16 +18,22 @@ FLAGS = [f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
 LONGER = int(os.environ.get("DOCC_TEST_ROUNDS", 1))
 
 
+def build(model, program, home, flags):
+    """Export the model for the CPU and the toy, and compile the program to `home / "run"`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOCC_CC", " ".join(["gcc", *flags]))
+        patch.setattr(linking, "_FLAGS", (*linking._FLAGS, "-fno-wrapv"))
+        folder = model.export(home / "model", "sequential", "toy")
+    strict = ["-std=c++17", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{folder}/include"]
+    source = Path(__file__).with_name(program)
+    subprocess.run(["g++", *strict, *flags, source, "-o", home / "run", "-ldl"], check=True)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def scenario(affine, tmp_path_factory):
     home = tmp_path_factory.mktemp("native")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DOCC_CC", " ".join(["gcc", *FLAGS]))
-        patch.setattr(linking, "_FLAGS", (*linking._FLAGS, "-fno-wrapv"))
-        folder = affine.export(home / "model", "sequential", "toy")
-    source = Path(__file__).with_name("scenarios.cpp")
-    strict = ["-std=c++17", "-pedantic", "-Wall", "-Wextra", "-Werror", f"-I{folder}/include"]
-    subprocess.run(["g++", *strict, *FLAGS, source, "-o", home / "run", "-ldl"], check=True)
+    folder = build(affine, "scenarios.cpp", home, FLAGS)
 
     def run(name, place, rounds=0):
         shutil.copytree(folder, place)
@@ -47,8 +53,21 @@ def test_scenario(scenario, tmp_path, name, rounds):
     scenario(name, tmp_path / "a modèl", rounds)
 
 
-def test_a_folder_that_was_exported_anew_gives_the_new_code(scenario, tmp_path):
+@pytest.mark.parametrize("how", ["replaced", "overwritten"])
+def test_a_folder_that_was_exported_anew_gives_the_new_code(scenario, tmp_path, how):
     b = Builder()
     b.output(-b.input("x", (1,)))
     b.build("sequential").save(tmp_path / "model.new")
-    scenario("replaced", tmp_path / "model")
+    scenario(how, tmp_path / "model")
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_sessions(log, tmp_path, sanitizers):
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+    folder = build(log, "sessions.cpp", tmp_path, flags)
+    # ThreadSanitizer cannot start where the kernel spreads addresses widely.
+    fixed = ["setarch", "-R"] if sanitizers == "thread" else []
+    if fixed and subprocess.run([*fixed, "true"]).returncode:
+        pytest.skip("needs to switch off the randomising of addresses")
+    for device in ("cpu", "toy"):
+        subprocess.run([*fixed, tmp_path / "run", folder, device], check=True)

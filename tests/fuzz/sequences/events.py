@@ -133,12 +133,11 @@ class Drawer:
         return Call(through, *sizes, form.layout, form.alias, poison, rng.randrange(1000))
 
     def _shipping(self):
-        ways = {**SHIPPING, "pickle": 0} if "state" in self.model.traits else SHIPPING
         if self.rng.random() < 0.3:
             return []
         # An edit after the weights were loaded must not reach the export.
         later = [self._change()] if self.rng.random() < 0.5 else []
-        return [Ship(*self.rng.choices([*ways], ways.values())), *later]
+        return [Ship(*self.rng.choices([*SHIPPING], SHIPPING.values())), *later]
 
     def _change(self):
         choices = {self._edit: 5, self._step: 1.5, self._alias: 2, self._move: 1}

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import pickle
 import tempfile
 from collections import Counter
@@ -64,7 +65,7 @@ class Stage:
             if not path.exists():
                 self.export(self.model.build(), path)
         except UnsupportedError:
-            if self.model.traits.isdisjoint({"mutation", "state"}):
+            if "mutation" not in self.model.traits:
                 raise
             return None
         return path
@@ -92,7 +93,7 @@ class Player:
         elif isinstance(event, Call) and event.through == "compile":
             self._call_compiled(event)
         elif not self._load_export():
-            self.counts["left out: export refuses a model that changes its inputs or buffers"] += 1
+            self.counts["left out: export refuses a model that changes its inputs"] += 1
         elif isinstance(event, Ship):
             self._ship(event.by)
         else:
@@ -167,8 +168,11 @@ class Player:
             self.executor = GraphExecutor(path)
             self.shipped.load_state_dict(twins)
             return
-        # Buffers that `forward` changes are a session's state, and no weights.
-        params = {name: ours[name] for name in self.executor.params if name in ours}
+        # Buffers that `forward` changes are a session's state, which new weights leave alone.
+        described = json.loads((self.stage.exported / "manifest.json").read_bytes())["params"]
+        params = {
+            x["name"]: ours[x["name"]] for x in described if x["name"] in ours and not x["state"]
+        }
         if by == "arrays":
             params = {name: x.numpy() for name, x in params.items()}
         if by in ("file", "bytes"):

@@ -1,4 +1,7 @@
-"""The `docc` command. Each module here is one family of subcommands, and has `add_commands`."""
+"""The `docc` command. Each module here is one family of subcommands, and has `add_commands`.
+
+A machine that only serves lacks the compiler's dependencies, so a command imports those as it runs.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return parsed.action(parsed) or 0
     except (DoccError, OSError) as error:
         print(f"docc: error: {error}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as error:
+        print(f"docc: error: {error}. This command needs docc-core[compiler].", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

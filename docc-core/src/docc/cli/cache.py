@@ -21,7 +21,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def _cache(arguments: Namespace) -> None:
-    from docc.compiler import cache  # The commands that only run a model need no compiler.
+    from docc.compiler import cache
 
     try:
         entries = cache.usage()

@@ -68,9 +68,7 @@ def _inspect(arguments: Namespace) -> None:
     _show(f"model     {manifest['model_id']}, format version {manifest['format_version']}")
     for entry in (entries := entries_of(manifest)):
         if len(entries) > 1 or entry["by_name_only"]:
-            _show(
-                f"entry     {entry['name']}{', with inputs by name only' * entry['by_name_only']}"
-            )
+            _show(f"entry     {entry['name']}{', inputs by name only' * entry['by_name_only']}")
         for kind in ("input", "output"):
             for spec in entry[f"{kind}s"]:
                 _show(f"{kind:9} {spec['name']}: {spec_text(spec)}")

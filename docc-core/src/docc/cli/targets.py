@@ -8,8 +8,6 @@ from textwrap import indent
 
 from docc.cli import Commands
 from docc.errors import DoccError, OptionError
-from docc.plugins import Target, find_target
-from docc.plugins.registry import package_for, registry
 
 
 def add_commands(commands: Commands) -> None:
@@ -25,6 +23,8 @@ def add_commands(commands: Commands) -> None:
 
 def _list(_: Namespace) -> None:
     from docc.gpu import GpuTarget
+    from docc.plugins import Target
+    from docc.plugins.registry import package_for, registry
 
     found = registry()
     defaults: dict[str, type[Target]] = {}
@@ -48,6 +48,7 @@ def _list(_: Namespace) -> None:
 
 
 def _check(arguments: Namespace) -> int:
+    from docc.plugins import find_target
     from docc.testing.conformance import SUITES
 
     suites = {suite.name: suite for suite in SUITES}

@@ -1,0 +1,94 @@
+"""State on a device, inputs by name only, and the quick way of repeated calls."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from docc.cli import main
+from docc.errors import InputError, OutOfRangeError
+from docc.runtime import GraphExecutor
+
+
+@pytest.fixture(scope="module")
+def folder(log, tmp_path_factory):
+    return log.export(tmp_path_factory.mktemp("log"), "openmp", "toy")
+
+
+def append(user, value, check=0):
+    return user(check=np.array([check]), value=np.float32([value]))[0].item()
+
+
+@pytest.mark.parametrize("device", ["cpu", "toy:1"])
+def test_sessions_run_at_once_and_each_keeps_its_own_state(folder, device):
+    run = GraphExecutor(folder, device)
+
+    def use(value):
+        session = run.session()
+        sums = [append(session, value), append(session.copy(), 5)]
+        with pytest.raises(OutOfRangeError):
+            append(session, 9, check=4)
+        return [*sums, append(session, 1), session.entry("peek")([1])[1].item()]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(use, range(40))) == [[n, n + 5, n + 1, 2] for n in range(40)]
+
+
+def test_the_executors_own_state_moves_with_it(folder):
+    run = GraphExecutor(folder)
+    stays = run.session()
+    assert [append(run.to(device), 1) for device in ("cpu", "toy", "toy:1", "cpu")] == [1, 2, 3, 4]
+    assert append(stays, 7) == 7
+
+
+def test_inputs_whose_order_could_mislead_need_their_names(folder, capsys):
+    run, value, check = GraphExecutor(folder), np.float32([1]), np.array([0])
+    run(value=value, check=check)
+    for misuse in (
+        lambda: run(value, check),
+        lambda: run(value, check=check),
+        lambda: run.session()(value, check),
+        lambda: run.set_input(0, value),
+    ):
+        with pytest.raises(InputError, match='give the inputs by name: "value", "check"'):
+            misuse()
+    run.run(value=value * 2)
+    assert run.get_output("sum") == 3
+    main(["inspect", str(folder)])
+    said = capsys.readouterr().out
+    assert "forward, inputs by name only" in said and "state     places: float32[4]" in said
+
+
+def test_repeated_calls_take_arrays_of_any_kind(affine, tmp_path):
+    run, (x, pick) = GraphExecutor(affine.export(tmp_path, "openmp")), affine.inputs()
+    fixed = np.broadcast_to(x * 2, x.shape)
+    unaligned = np.frombuffer(b"\0" + (x * 3).tobytes(), np.float32, offset=1).reshape(x.shape)
+    results = [run(given, pick)[0] for given in (x, x, fixed, unaligned, x)]
+    assert [y[1, 7] for y in results] == [9.5, 9.5, 17.5, 25.5, 9.5]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_that_was_forked_during_a_call_never_hangs(folder):
+    run, done = GraphExecutor(folder), threading.Event()
+    peek = run.entry("peek")
+
+    def keep_busy():
+        while not done.is_set():
+            peek(np.array([0]))
+
+    (thread := threading.Thread(target=keep_busy)).start()
+    try:
+        for _ in range(20):
+            if not (child := os.fork()):
+                signal.alarm(60)
+                try:
+                    peek(np.array([0]))
+                finally:
+                    os._exit(append(run.session(), 3) != 3)
+            assert os.waitpid(child, 0)[1] == 0
+    finally:
+        done.set()
+        thread.join()
