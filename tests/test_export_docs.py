@@ -57,5 +57,6 @@ def test_the_snippets_run(tmp_path, monkeypatch):
     shown = json.loads(snippets("format.md", "json")[0])
     written = json.loads(Path("model/manifest.json").read_text())
     for manifest in (shown, written):
-        del manifest["model_id"], manifest["graph"], manifest["libraries"][0]["built_for"]
+        del manifest["model_id"], manifest["entries_id"], manifest["graph"]
+        del manifest["libraries"][0]["built_for"], manifest["libraries"][0]["crc32"]
     assert shown == written

@@ -44,7 +44,7 @@ UNINITIALISED = re.compile(r"(new_)?empty.*|resize_|resize_as_")
 FREE_TIES = re.compile(r"topk|kthvalue")
 NO_EXTREMES = {
     r".*conv.*": "Convolution: kernels differ in whether they multiply an infinite weight by the"
-    ' padding. With `math="fast"`, a NaN or an infinity can turn a whole tile of pixels into NaN.',
+    " padding.",
     r".*attention.*": "Attention: kernels differ in whether they read masked values. A query with a"
     " NaN gives NaN, where PyTorch's CPU kernel gives zeros.",
     r"(var|std)_mean.*|.*(group|batch|instance)_norm.*": "Norms, `var_mean` and `std_mean`: the"

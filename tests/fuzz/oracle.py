@@ -65,8 +65,8 @@ class Oracle:
     def _is_open(self, step):
         if step.kind not in _FINITE_ONLY:
             return False
-        # Strict convolutions keep a NaN in its place, as long as the weights have none.
-        spared = step.kind == "convolution" and not self.fast
+        # Convolutions keep a NaN in its place, as long as the weights have none.
+        spared = step.kind == "convolution"
         return not all(self.eager[name].isfinite().all() for name in step.operands[spared:])
 
     def _in_float64(self, seed, sign):
