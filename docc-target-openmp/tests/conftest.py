@@ -1,4 +1,7 @@
-"""Each seed of a test takes the next of `MACHINES`. DOCC_TEST_MACHINE picks one for all tests."""
+"""Each seed of a test takes the next of `MACHINES`, unless the test has a parameter `machine`.
+
+DOCC_TEST_MACHINE picks one for all tests.
+"""
 
 import functools
 import os
@@ -28,7 +31,8 @@ from docc.testing import assert_matches_interpreter, harness
 
 MACHINES = ["native", "x86-64-v3", "aarch64", "x86-64-v2", "sanitized"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-QEMU = ["qemu-aarch64", "-cpu", "cortex-a72", "-L", "/usr/aarch64-linux-gnu"]
+QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+ARM = {"aarch64": ("armv8-a", "cortex-a72"), "aarch64-dot": ("armv8.2-a+dotprod", "cortex-a76")}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -92,8 +96,9 @@ def _apart(machine, folder):
     """A target whose code this process cannot load, and the command that calls such code."""
     toolchain, emulator, spec = Toolchain.find(), [], "openmp"
     compiler = [*toolchain.command, *SANITIZERS]
-    if machine == "aarch64":
-        emulator, spec, gcc = QEMU, "openmp:armv8-a", "aarch64-linux-gnu-gcc"
+    if machine in ARM:
+        (arch, core), gcc = ARM[machine], "aarch64-linux-gnu-gcc"
+        emulator, spec = [*QEMU, "-cpu", core], f"openmp:{arch}"
         if not (shutil.which(gcc) and shutil.which(QEMU[0])):
             pytest.skip("needs gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user")
         is_clang = "__clang__" in toolchain.macros()
@@ -136,8 +141,9 @@ def _execute_apart(command, library, sdfg, compiled, inputs, sizes=None, threads
 
 @pytest.fixture
 def program(request, monkeypatch, tmp_path_factory):
-    seed = getattr(request.node, "callspec", None) and request.node.callspec.params.get("seed")
-    machine = os.environ.get("DOCC_TEST_MACHINE") or MACHINES[(seed or 0) % len(MACHINES)]
+    params = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    machine = params.get("machine") or MACHINES[(params.get("seed") or 0) % len(MACHINES)]
+    machine = os.environ.get("DOCC_TEST_MACHINE") or machine
     if machine == "native":
         return Program(find_target("openmp"))
     if machine.startswith("x86"):

@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from docc.cli import Commands
+from docc.compiler.options import PRECISIONS
 from docc.errors import FormatError, UnsupportedError
 
 
@@ -22,6 +23,7 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument("--math", choices=("fast", "strict"), default="fast")
     parser.add_argument("--tune", action="store_true", help="measure kernels on this machine")
+    parser.add_argument("--quantize", choices=PRECISIONS, help="multiply in a lower precision")
     parser.set_defaults(action=_compile)
 
 
@@ -41,5 +43,6 @@ def _compile(arguments: Namespace) -> None:
             )
         )
     export = exporters[kind].load()
-    export(file, arguments.output, arguments.target, math=arguments.math, tune=arguments.tune)
+    options = {name: getattr(arguments, name) for name in ("math", "tune", "quantize")}
+    export(file, arguments.output, arguments.target, **options)
     print(f"wrote {arguments.output}")

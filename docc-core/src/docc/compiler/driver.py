@@ -123,7 +123,7 @@ def _lower(model: Model, target: Target, options: Options, debugger: Debugger) -
     def optimised(sdfg: SDFG) -> SDFG:
         verify(sdfg)
         debugger.after_pass("imported", sdfg)
-        return optimise(sdfg, target, options.math == "fast", choose, observe)
+        return optimise(sdfg, target, options.math == "fast", choose, observe, options.quantize)
 
     stage("optimising")
     choose = _tuner(target, options) if options.tune else implement.cheapest
@@ -158,7 +158,12 @@ def _opened(target: Target, files: Files, cache_hit: bool) -> Compiled:
 
 
 def optimise(
-    sdfg: SDFG, target: Target, fast_math: bool, choose: Chooser, observe: Observer
+    sdfg: SDFG,
+    target: Target,
+    fast_math: bool,
+    choose: Chooser,
+    observe: Observer,
+    quantize: str | None = None,
 ) -> SDFG:
     def planner(site: Site) -> list[Plan]:
         return registry().call("docc_plans", target, site=site)
@@ -166,7 +171,8 @@ def optimise(
     def implement_library_nodes(sdfg: SDFG) -> SDFG:
         return implement.implement_library_nodes(sdfg, planner, choose, fast_math)
 
-    return run_passes(sdfg, pipeline(implement_library_nodes, target.pipeline, fast_math), observe)
+    passes = pipeline(implement_library_nodes, target.pipeline, fast_math, quantize)
+    return run_passes(sdfg, passes, observe)
 
 
 def _scheduled(model: Model, target: Target) -> Lowered:

@@ -15,6 +15,7 @@ from docc.passes.inline import fuse_pointwise, fuse_reductions
 from docc.passes.layout import choose_layouts
 from docc.passes.memory import plan_memory
 from docc.passes.prepare import split_prepare
+from docc.passes.quantize import quantize_products
 from docc.passes.simplify import remove_dead_nodes, share_equal_nodes
 from docc.sdfg.nodes import SDFG, Call
 
@@ -24,9 +25,16 @@ Observer = Callable[[str, SDFG, float], None]
 
 
 def pipeline(
-    implement_library_nodes: Pass, for_target: Callable[[list[Pass]], list[Pass]], fast_math: bool
+    implement_library_nodes: Pass,
+    for_target: Callable[[list[Pass]], list[Pass]],
+    fast_math: bool,
+    precision: str | None,
 ) -> list[Pass]:
     """All that happens to an SDFG between the front end and the scheduling of its kernels."""
+
+    def quantize(sdfg: SDFG) -> SDFG:
+        return quantize_products(sdfg, precision) if precision else sdfg
+
     optimising = [
         remove_dead_nodes,
         expose_updates,
@@ -39,6 +47,7 @@ def pipeline(
         remove_dead_nodes,
         fuse_reductions,
         fold_scales,
+        *([quantize] if precision else []),
         implement_library_nodes,
         # Plans and expansions have brought new maps.
         share_equal_nodes,

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from docc.sdfg.dtypes import float64, int64
+from docc.sdfg.dtypes import float64, int32, int64
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Map, Operation, Shape, positions
 from docc.sdfg.scalar import (
@@ -93,6 +93,22 @@ class Conv(Operation):
 
     def products(self, shape: Shape, *operands: Field) -> Size:
         return volume(shape) * volume(operands[1].shape[1:])
+
+
+@dataclass(frozen=True)
+class IntegerProduct(Operation):
+    """A product of two int8 operands, summed in int32. No term or partial sum saturates."""
+
+    product: Matmul | Conv
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        return self.product.expand(graph, *(Field(x.axes, cast(x.value, int32)) for x in operands))
+
+    def preferred_order(self, rank: int) -> Sequence[int]:
+        return self.product.preferred_order(rank)
+
+    def products(self, shape: Shape, *operands: Field) -> Size:
+        return self.product.products(shape, *operands)
 
 
 @dataclass(frozen=True)

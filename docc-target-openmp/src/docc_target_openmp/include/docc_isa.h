@@ -1,17 +1,65 @@
-/* The instructions that compilers do not choose by themselves. isa/microkernel.py uses them. */
+/* The instructions that compilers do not choose by themselves. isa/dots.py says what they mean.
+   Assembly spares the parsing of <immintrin.h>. */
 #ifndef DOCC_ISA_H
 #define DOCC_ISA_H
 
 #include "docc_cpu.h"
 
-/* Each lane of `sum` gains a[0] * b[0] + a[1] * b[1], for the pairs of bfloat16 in that lane of `a`
-   and `b`. Subnormal numbers count as zero. Assembly spares the parsing of <immintrin.h>. */
-#ifdef __AVX512BF16__
-typedef uint32_t docc_pair __attribute__((aligned(1), may_alias));
-#define docc_pairs(address) (*(const docc_uint32x16 *)(address))
-#define docc_same_pair(address) (*(const docc_pair *)(address) - (docc_uint32x16){0})
-#define docc_dot_pairs(a, b, sum) \
-  ({ __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); sum; })
+#if defined __AVX512F__
+#define DOCC_VECTOR_BYTES 64
+#elif defined __AVX2__
+#define DOCC_VECTOR_BYTES 32
+#else
+#define DOCC_VECTOR_BYTES 16
+#endif
+
+DOCC_VECTORS(int32, int32_t)
+typedef int32_t docc_word __attribute__((aligned(1), may_alias));
+typedef int32_t docc_words __attribute__((vector_size(DOCC_VECTOR_BYTES), aligned(1), may_alias));
+typedef int16_t docc_shorts __attribute__((vector_size(DOCC_VECTOR_BYTES)));
+typedef int8_t docc_half_line __attribute__((vector_size(DOCC_VECTOR_BYTES / 2), aligned(1), may_alias));
+
+#define docc_line(address) (*(const docc_words *)(address))
+#define docc_same_word(address) (*(const docc_word *)(address) - (docc_words){0})
+
+/* Subnormal numbers count as zero. */
+#define docc_paired_line docc_line
+#define docc_paired(a, b, sums) \
+  ({ __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); sums; })
+
+#define docc_uint8_quads_line docc_line
+#ifdef __AVX512VNNI__
+#define docc_uint8_quads(a, b, sums) \
+  ({ __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); sums; })
+#else /* Without the prefix, assemblers choose the encoding of AVX-512. */
+#define docc_uint8_quads(a, b, sums) \
+  ({ __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b)); sums; })
+#endif
+
+#define docc_int8_quads_line docc_line
+#define docc_int8_quads(a, b, sums) \
+  ({ __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b)); sums; })
+
+/* The addition is part of the assembly, or compilers would multiply early and run out of registers. */
+#if defined __AVX512BW__ || (defined __AVX2__ && !defined __AVX512F__)
+#define docc_int16_pairs_line(address) ({ docc_words wide; \
+  __asm__("vpmovsxbw %1, %0" : "=v"(wide) : "m"(*(const docc_half_line *)(address))); wide; })
+#define docc_int16_pairs(a, b, sums) ({ docc_words products; \
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b)); \
+  sums; })
+#else
+#define docc_int16_pairs_line(address) \
+  ((docc_words)__builtin_convertvector(*(const docc_half_line *)(address), docc_shorts))
+#if defined __x86_64__ && !defined __AVX512F__
+#define docc_int16_pairs(a, b, sums) ({ docc_words products = a; \
+  __asm__("pmaddwd %2, %1\n\tpaddd %1, %0" : "+x"(sums), "+x"(products) : "x"(b)); sums; })
+#elif defined __aarch64__ /* Both factors came from int8, so their product fits in 16 bits. */
+#define docc_int16_pairs(a, b, sums) ({ docc_words products; \
+  __asm__("mul %1.8h, %2.8h, %3.8h\n\tsadalp %0.4s, %1.8h" : "+w"(sums), "=&w"(products) : "w"(a), "w"(b)); \
+  sums; })
+#else
+#define docc_int16_pairs(a, b, sums) (sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16))
+#endif
 #endif
 
 #endif

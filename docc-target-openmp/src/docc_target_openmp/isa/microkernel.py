@@ -14,10 +14,11 @@ from functools import cache
 
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer, intrinsic, splat
-from docc.sdfg.dtypes import DType, boolean, int64, uint32
+from docc.sdfg.dtypes import DType, boolean, int32, int64
 from docc.sdfg.scalar import FALSE, Expr, Op, Var, const, equal, index, op
 from docc.sdfg.symbolic import Size, ceil_div, hint, span, symbol
 from docc_target_openmp.isa.cpu import Cpu
+from docc_target_openmp.isa.dots import Dot
 
 _MOST_ROWS = 10
 """Each row takes a general register for its address, and x86 has 16."""
@@ -27,22 +28,26 @@ _EFFICIENCY = {1: 0.6, 2: 0.92, 3: 0.98, 4: 1.0}
 
 @dataclass(frozen=True)
 class Tile:
-    """`dtype` is that of `b`. `c` has its arithmetic type, and so has `a` unless paired."""
+    """`dtype` is that of `b`. Without a `dot`, `a` and `c` have its arithmetic type."""
 
     dtype: DType
     rows: int
     vectors: int
     lanes: int
-    paired: bool = False
-    """Two steps of the depth are taken at once, and each lane of `b` holds both its elements."""
+    dot: Dot | None = None
+    """It takes several steps of the depth at once. Each lane of `b` holds its elements for all."""
 
     @property
     def step(self) -> int:
-        return 2 if self.paired else 1
+        return self.dot.depth if self.dot else 1
 
     @property
     def row_type(self) -> DType:
-        return self.dtype if self.paired else self.dtype.arithmetic
+        return self.dot.a if self.dot else self.dtype.arithmetic
+
+    @property
+    def sum_type(self) -> DType:
+        return self.dot.sums if self.dot else self.dtype.arithmetic
 
     @property
     def width(self) -> int:
@@ -54,14 +59,15 @@ class Tile:
         return hint(vectors * rows * depth) / _EFFICIENCY[self.vectors]
 
     def __repr__(self) -> str:
-        return f"{self.rows}x{self.width}{'_paired' * self.paired}"
+        return f"{self.rows}x{self.width}" + (f"_{self.dot.name}" if self.dot else "")
 
 
-def tiles_for(cpu: Cpu, dtype: DType, columns: Size, paired: bool = False) -> list[Tile]:
+def tiles_for(cpu: Cpu, dtype: DType, columns: Size, dot: Dot | None = None) -> list[Tile]:
     """The best first. The number of rows is ignored, so all batch sizes pack a matrix alike."""
+    lanes, spare = (cpu.lanes(dot.sums), dot.spare_registers) if dot else (cpu.lanes(dtype), 0)
     tiles = [
         # Besides the accumulators, registers hold one line of b and one element of a.
-        Tile(dtype, min((cpu.registers - n - 1) // n, _MOST_ROWS), n, cpu.lanes(dtype), paired)
+        Tile(dtype, min((cpu.registers - spare - n - 1) // n, _MOST_ROWS), n, lanes, dot)
         for n in range(1, 5 if cpu.registers == 32 else 3)
     ]
     if not isinstance(columns, int):
@@ -131,7 +137,7 @@ def multiply(body: Body, tile: Tile, rows: Rows, height: Size, product: Product)
 
 @cache
 def _routine(tile: Tile, height: int) -> Function:
-    wide, lanes = tile.dtype.arithmetic, tile.lanes
+    wide, lanes = tile.sum_type, tile.lanes
     a, b, c = Pointer("a", 0, tile.row_type), Pointer("b", 0, tile.dtype), Pointer("c", 0, wide)
     offsets, ahead = Pointer("offsets", 0, int64), Pointer("ahead", 0, tile.dtype)
     segments, gap, depth, c_stride, pace = map(
@@ -147,7 +153,7 @@ def _routine(tile: Tile, height: int) -> Function:
         rows = [body.pointer(a.moved(start + s * gap), a.dtype, "row") for start in starts]
         with body.loop(depth, "rolled", "k", step=tile.step) as k:
             step = s * depth + k
-            for n in range(tile.step):
+            for n in range(min(tile.step, -(-tile.step * tile.width * b.dtype.bytes // 64))):
                 body.call("docc_prefetch", ahead, (step + n) * pace)
             places_in_b = (step * tile.width + v * lanes * tile.step for v in range(tile.vectors))
             line = [body.let(_vector(tile, b.moved(place)), "b") for place in places_in_b]
@@ -168,19 +174,19 @@ def _routine(tile: Tile, height: int) -> Function:
 
 
 def _vector(tile: Tile, b: Pointer) -> Expr:
-    if tile.paired:
-        return intrinsic("docc_pairs", b, dtype=uint32.vector(tile.lanes))
+    if tile.dot:
+        return intrinsic(f"docc_{tile.dot.name}_line", b, dtype=int32.vector(tile.lanes))
     vector, wide = b.at(0, tile.lanes), b.dtype.arithmetic.vector(tile.lanes)
     return Op("cast", (vector,), wide) if b.dtype.is_half else vector
 
 
 def _broadcast(tile: Tile, a: Pointer) -> Expr:
-    if tile.paired:
-        return intrinsic("docc_same_pair", a, dtype=uint32.vector(tile.lanes))
+    if tile.dot:
+        return intrinsic("docc_same_word", a, dtype=int32.vector(tile.lanes))
     return splat(a.at(0), tile.lanes)
 
 
 def _added(tile: Tile, a: Expr, b: Expr, total: Expr) -> Expr:
-    if tile.paired:
-        return intrinsic("docc_dot_pairs", a, b, total, dtype=total.dtype)
+    if tile.dot:
+        return intrinsic(f"docc_{tile.dot.name}", a, b, total, dtype=total.dtype)
     return op("fma", a, b, total)

@@ -16,15 +16,13 @@ from docc.codegen.loops import Pointer, address_of
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Shape
 from docc.sdfg.reindex import recombined
-from docc.sdfg.scalar import Expr, const, equal, fresh_axes, op, reduce, select, widen
+from docc.sdfg.scalar import Expr, cast, const, equal, fresh_axes, op, reduce, select
 from docc.sdfg.strides import unflatten
 from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, larger, round_up, smaller, volume
 from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
 from docc_target_openmp.threading.partition import balanced_block, strips
 from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
 
-_DEEPEST_CHUNK = 256
-"""Adding a chunk's sums to the earlier ones then costs 1% of computing them."""
 _TALLEST_BLOCK = 256
 """In rows. Weights that come from memory are then used long enough to hide their fetching."""
 
@@ -53,19 +51,19 @@ class TiledMatmul(CpuOperation):
     def _term(self, operands: Sequence[Field], at: Shape, depth: Shape, column: Size) -> Expr:
         (a, b), width = operands, self.tile.width
         weight = b.at(*at[: self.batch_rank], column // width, *depth, column % width)
-        return widen(a.at(*at, *depth)) * widen(weight)
+        return cast(a.at(*at, *depth), self.tile.sum_type) * cast(weight, self.tile.sum_type)
 
     def write(self, writer: Writer, operands: Sequence[Field], store: StoreCallback) -> None:
         (a, b), body, tile = operands, writer.body, self.tile
         leading = self.batch_rank + self.row_rank
         batch_shape, row_shape = a.shape[: self.batch_rank], a.shape[self.batch_rank : leading]
         strides = [coefficient(address_of(a.value).offset, axis) for axis in a.axes[leading:]]
-        depth = _Depth.of(a.shape[leading:], strides)
+        depth = _Depth.of(a.shape[leading:], strides, _deepest_chunk(tile))
         rows, panels = Rows(volume(row_shape), tile.rows), b.shape[self.batch_rank]
         block = balanced_block(rows.tiles, self._block_rows(writer, a, depth.total) // tile.rows)
         is_chunked = depth.chunks != 1
         sums = writer.scratch(
-            a.dtype.arithmetic, (block if is_chunked else 1) * tile.rows * tile.width, "sums"
+            tile.sum_type, (block if is_chunked else 1) * tile.rows * tile.width, "sums"
         )
         cycles = volume(a.shape) * panels * tile.vectors
 
@@ -168,6 +166,11 @@ def store_line(
         store((*at, panel * width + lane), line.at(lane))
 
 
+def _deepest_chunk(tile: Tile) -> int:
+    """Adding a chunk's sums to the earlier ones then costs 1% of computing them."""
+    return 256 if tile.sum_type.is_float else 1024
+
+
 @dataclass(frozen=True)
 class _Depth:
     """The depth as `runs` contiguous stretches of `run` elements each.
@@ -179,19 +182,20 @@ class _Depth:
     run: Size
     segments: Size
     gap: Size
+    deepest: int
 
     @staticmethod
-    def of(shape: Shape, strides: Sequence[Size | None]) -> _Depth:
+    def of(shape: Shape, strides: Sequence[Size | None], deepest: int) -> _Depth:
         axes = [(n, step) for n, step in zip(shape, strides, strict=True) if n != 1]
         run: Size = 1
         while axes and axes[-1][1] == run:
             run = run * axes.pop()[0]
         runs = volume(extent for extent, _ in axes)
-        if axes and isinstance(run, int) and run < _DEEPEST_CHUNK // 2:
+        if axes and isinstance(run, int) and run < deepest // 2:
             segments, gap = axes[-1]
             if gap is not None:
-                return _Depth(runs, run, segments, gap)
-        return _Depth(runs, run, 1, 0)
+                return _Depth(runs, run, segments, gap, deepest)
+        return _Depth(runs, run, 1, 0, deepest)
 
     @property
     def total(self) -> Size:
@@ -200,7 +204,7 @@ class _Depth:
     @property
     def pieces(self) -> Size:
         # A run of no elements still needs one call, which writes the zeros.
-        return larger(ceil_div(self.run, _DEEPEST_CHUNK), 1)
+        return larger(ceil_div(self.run, self.deepest), 1)
 
     @property
     def chunks(self) -> Size:

@@ -51,14 +51,14 @@ def _direct(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
         cycles = tile.cycles(conv.groups * n * volume(pixels), columns, volume(window) * channels)
         cost = _overlapped(cycles, hint(volume(weight.shape)) * tile.dtype.bytes)
         operation = TiledMatmul(1, len(window) + 1, columns, tile)
-        yield Plan(f"direct {tile}", cost, partial(_add_product, node, conv, operation))
+        yield Plan(f"direct {tile}", cost, partial(add_direct_product, node, conv, operation))
 
 
-def _add_product(node: Library, conv: Conv, operation: TiledMatmul, graph: Graph) -> None:
+def add_direct_product(node: Library, conv: Conv, operation: TiledMatmul, graph: Graph) -> None:
     (image, weight), tile = node.operands, operation.tile
     # The register tile cannot test for padding, so the image gets a border of zeros.
     padded = _padded(channels_last(image), conv.padding)
-    source = channels_first(with_contiguous_rows(graph, padded, narrow=tile.paired))
+    source = channels_first(with_contiguous_rows(graph, padded, narrow=bool(tile.dot)))
     unpadded = replace(conv, padding=(0,) * len(conv.padding))
     product = as_product(replace(node, operands=(source, weight)), unpadded)
     windows, taps = product.operands
@@ -85,7 +85,7 @@ def _joined_groups(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
     node, fewer = replace(site.node, operands=(image, wider)), conv.groups // joined
     tile = tile_choices(site, cpu, columns * joined, channels * joined)[0]
     operation = JoinedGroups(1, len(window) + 1, columns * joined, tile, joined)
-    apply = partial(_add_product, node, replace(conv, groups=fewer), operation)
+    apply = partial(add_direct_product, node, replace(conv, groups=fewer), operation)
     yield Plan(f"joined groups {tile}", 0, apply)
 
 

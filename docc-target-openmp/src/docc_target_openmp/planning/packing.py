@@ -12,6 +12,7 @@ from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import Expr, guarded, op, widen
 from docc.sdfg.symbolic import Size, ceil_div, coefficient
 from docc_target_openmp.isa.cpu import Cpu
+from docc_target_openmp.isa.dots import BFLOAT16_PAIRS
 from docc_target_openmp.isa.microkernel import Tile, tiles_for
 
 
@@ -25,21 +26,21 @@ def tile_choices(site: Site, cpu: Cpu, columns: Size, run: Size) -> list[Tile]:
     dtype = site.node.operands[1].dtype
     # The instruction for pairs takes subnormal numbers for zero.
     paired = dtype is bfloat16 and cpu.multiplies_pairs and site.fast_math and run % 2 == 0
-    return tiles_for(cpu, weight_type(dtype), columns, paired)
+    return tiles_for(cpu, weight_type(dtype), columns, BFLOAT16_PAIRS if paired else None)
 
 
 def packed_panels(graph: Graph, matrix: Field, tile: Tile, depth_rank: int = 1) -> Field:
-    """A dense copy of the `panels`. For a paired tile, two steps of the depth share each lane."""
+    """A dense copy of the `panels`. The steps that a dot instruction takes at once share a lane."""
     whole = panels(matrix, tile.width, depth_rank)
-    if not tile.paired:
+    if not tile.dot:
         return pack(graph, whole, kept=depth_rank + 2)
-    *leading, depth, width = whole.shape
-    pairs = Field.of(
-        (*leading, depth // 2, width, 2),
-        lambda *at: whole.at(*at[:-3], at[-3] * 2 + at[-1], at[-2]),
+    (*leading, depth, width), n = whole.shape, tile.step
+    lanes = Field.of(
+        (*leading, depth // n, width, n),
+        lambda *at: whole.at(*at[:-3], at[-3] * n + at[-1], at[-2]),
     )
-    copy = pack(graph, pairs, kept=depth_rank + 3)
-    return Field.of(whole.shape, lambda *at: copy.at(*at[:-2], at[-2] // 2, at[-1], at[-2] % 2))
+    copy = pack(graph, lanes, kept=depth_rank + 3)
+    return Field.of(whole.shape, lambda *at: copy.at(*at[:-2], at[-2] // n, at[-1], at[-2] % n))
 
 
 def panels(matrix: Field, width: int, depth_rank: int) -> Field:

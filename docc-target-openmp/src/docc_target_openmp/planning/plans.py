@@ -9,7 +9,7 @@ from functools import partial
 from docc.passes.implement import Plan, Site
 from docc.schedule.packing import transposed
 from docc.sdfg.graph import Graph
-from docc.sdfg.operations import Argsort, Attention, Conv, Matmul, Scan
+from docc.sdfg.operations import Argsort, Attention, Conv, IntegerProduct, Matmul, Scan
 from docc.sdfg.symbolic import span, volume
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.microkernel import Tile, tiles_for
@@ -17,6 +17,7 @@ from docc_target_openmp.kernels.attention import DecodeAttention, TiledAttention
 from docc_target_openmp.kernels.gemm import TiledMatmul
 from docc_target_openmp.kernels.ordered import MergeSort, RunningScan
 from docc_target_openmp.planning.convolutions import convolution_plans
+from docc_target_openmp.planning.integers import integer_plans
 from docc_target_openmp.planning.packing import (
     packed_panels,
     tile_choices,
@@ -35,6 +36,8 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
             yield from _matmul(site, cpu)
         case Conv() as conv if is_float:
             yield from convolution_plans(site, conv, cpu)
+        case IntegerProduct(product):
+            yield from integer_plans(site, product, cpu)
         case Attention() as attention:
             yield from _attention(site, attention, cpu)
         case Scan(name):
@@ -51,7 +54,8 @@ def _matmul(site: Site, cpu: Cpu) -> Iterator[Plan]:
         return
 
     def apply(tile: Tile, graph: Graph) -> None:
-        operands = with_contiguous_rows(graph, a, narrow=tile.paired), packed_panels(graph, b, tile)
+        rows = with_contiguous_rows(graph, a, narrow=bool(tile.dot))
+        operands = rows, packed_panels(graph, b, tile)
         operation = TiledMatmul(len(a.shape) - 2, 1, columns, tile)
         graph.add(replace(node, operation=operation, operands=operands))
 

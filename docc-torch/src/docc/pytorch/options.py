@@ -20,6 +20,7 @@ class Settings:
     fallback: str = "warn"
     math: str = "fast"
     tune: bool = False
+    quantize: str | None = None
     frozen: bool = False
     on_compile: Callable[[dict[str, Any]], object] | None = None
 
@@ -34,7 +35,7 @@ class Settings:
             raise OptionError(f"on_compile must be a function, not {self.on_compile!r}")
 
     def for_compiler(self) -> compiler.Options:
-        return compiler.Options(math=self.math, tune=self.tune)
+        return compiler.Options(math=self.math, tune=self.tune, quantize=self.quantize)
 
 
 def read_options(options: Mapping[str, Any]) -> Settings:

@@ -31,6 +31,7 @@ def export(
     entries: Mapping[str, Any] | None = None,
     math: str = "fast",
     tune: bool = False,
+    quantize: str | None = None,
 ) -> Path:
     """Compile `model` into the folder `path`, for `GraphExecutor`, C and C++.
 
@@ -48,7 +49,7 @@ def export(
     from docc.pytorch.exporting.tracing import trace_method, trace_program
 
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
-    chosen, options = [plugins.find_target(name) for name in names], Options(math, tune)
+    chosen, options = [plugins.find_target(name) for name in names], Options(math, tune, quantize)
     exporter.check_destination(path)
     with torch.no_grad():
         if entries is not None:

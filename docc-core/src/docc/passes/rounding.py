@@ -1,0 +1,121 @@
+"""The maps that round floats to small integers, for `quantize.py`.
+
+Numbers that are rounded together share a step: the float that one unit stands for. If one of them
+is a NaN or an infinity the step is NaN, and so is every result that they take part in.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from docc.sdfg.dtypes import float32, int8, int32
+from docc.sdfg.graph import Graph
+from docc.sdfg.nodes import Field
+from docc.sdfg.scalar import (
+    Expr,
+    all_of,
+    cast,
+    equal,
+    fresh_axes,
+    guarded,
+    op,
+    reduce,
+    select,
+    widen,
+    within,
+)
+from docc.sdfg.symbolic import Size
+
+_SMALLEST_STEP = 2.0**-126
+"""The smallest normal float32. Its reciprocal is finite."""
+
+
+@dataclass(frozen=True)
+class Activations:
+    """They are close to `(integers - zeros) * steps`."""
+
+    integers: Field
+    steps: Field
+    zeros: Field
+
+
+@dataclass(frozen=True)
+class Weights:
+    """They are close to `integers * steps`. `totals` sums the integers that share a step."""
+
+    integers: Field
+    steps: Field
+    totals: Field
+
+
+def round_activations(
+    graph: Graph, x: Field, rank: int, padding: Sequence[int] = ()
+) -> Activations:
+    """To all 256 values of int8, with a step for each index of the first `rank` axes.
+
+    The range always holds 0.0 exactly, since ReLU and padding make so many of them.
+    """
+
+    def step_or_zero(*at: Size) -> Expr:
+        low, high = (op(end, _over_rest(end, x, at[:-1], widen), 0) for end in ("min", "max"))
+        step = _usable(high / 255 - low / 255)
+        return select(equal(at[-1], 0), step, op("rint", -low / step) - 128)
+
+    # One map finds both, which saves a kernel and a pass over `x`.
+    both = graph.store(Field.of((*x.shape[:rank], 2), step_or_zero))
+    steps = Field.of(x.shape[:rank], lambda *at: both.at(*at, 0))
+    zeros = Field.of(x.shape[:rank], lambda *at: cast(both.at(*at, 1), int32))
+    source = _padded(x, [0] * (len(x.shape) - len(padding)) + [*padding])
+
+    def integer(*at: Size) -> Expr:
+        units = _units(source.at(*at), steps.at(*at[:rank]))
+        return _clamped(units + zeros.at(*at[:rank]), -128, 127)
+
+    return Activations(graph.store(Field.of(source.shape, integer)).field, steps, zeros)
+
+
+def round_weights(graph: Graph, weight: Field, rank: int) -> Weights:
+    """To -127 ... 127, with a step for each index of the first `rank` axes."""
+
+    def step(*at: Size) -> Expr:
+        return _usable(_over_rest("max", weight, at, lambda w: op("abs", widen(w))) / 127)
+
+    def integer(*at: Size) -> Expr:
+        return _clamped(_units(weight.at(*at), steps.at(*at[:rank])), -127, 127)
+
+    def total(*at: Size) -> Expr:
+        return _over_rest("add", integers, at, lambda q: cast(q, int32))
+
+    steps = graph.store(Field.of(weight.shape[:rank], step)).field
+    integers = graph.store(Field.of(weight.shape, integer)).field
+    return Weights(integers, steps, graph.store(Field.of(steps.shape, total)).field)
+
+
+def _padded(x: Field, padding: Sequence[int]) -> Field:
+    def element(*at: Size) -> Expr:
+        place = [i - pad for i, pad in zip(at, padding, strict=True)]
+        sides = zip(place, x.shape, padding, strict=True)
+        return guarded(x.at(*place), all_of(within(i, extent) for i, extent, pad in sides if pad))
+
+    return Field.of((size + 2 * pad for size, pad in zip(x.shape, padding, strict=True)), element)
+
+
+def _over_rest(name: str, x: Field, at: Sequence[Size], term: Callable[[Expr], Expr]) -> Expr:
+    """A reduction over the axes that follow those of `at`."""
+    rest = fresh_axes(x.shape[len(at) :])
+    return reduce(name, rest, term(x.at(*at, *rest)))
+
+
+def _usable(step: Expr) -> Expr:
+    # An infinite step would give results of either sign, and ReLU would turn half of them into 0.
+    return select(step < math.inf, op("max", step, _SMALLEST_STEP), math.nan)
+
+
+def _units(value: Expr, step: Expr) -> Expr:
+    return cast(op("rint", cast(value, float32) * (1 / step)), int32)
+
+
+def _clamped(value: Expr, low: int, high: int) -> Expr:
+    return cast(op("min", op("max", value, low), high), int8)

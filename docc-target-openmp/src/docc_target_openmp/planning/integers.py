@@ -1,0 +1,72 @@
+"""The plans for products of integers: the tiled product, built on the CPU's dot instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from docc.passes.implement import Plan, Site
+from docc.schedule.packing import transposed
+from docc.sdfg.dtypes import int8, int32
+from docc.sdfg.graph import Graph
+from docc.sdfg.nodes import Field, Library, positions
+from docc.sdfg.operations import Conv, Matmul
+from docc.sdfg.scalar import Expr, cast, fresh_axes, guarded, op, reduce
+from docc.sdfg.symbolic import Size, round_up, volume
+from docc.sdfg.terms import replace_terms
+from docc_target_openmp.isa.cpu import Cpu
+from docc_target_openmp.isa.dots import Dot, integer_dot
+from docc_target_openmp.isa.microkernel import Tile, tiles_for
+from docc_target_openmp.kernels.gemm import TiledMatmul
+from docc_target_openmp.planning.convolutions import add_direct_product
+from docc_target_openmp.planning.packing import packed_panels, with_contiguous_rows
+
+
+def integer_plans(site: Site, product: Matmul | Conv, cpu: Cpu) -> Iterator[Plan]:
+    node, dot = site.node, integer_dot(cpu)
+    if isinstance(product, Conv) and (product.groups > 1 or any(product.padding)):
+        return
+    columns = node.shape[1 if isinstance(product, Conv) else -1]
+    depth = product.products((), *node.operands)
+
+    def apply(tile: Tile, graph: Graph) -> None:
+        fitted = _fitted(graph, node, product, dot)
+        a, b = fitted.operands
+        if isinstance(product, Conv):
+            operation = TiledMatmul(1, len(a.shape) - 1, columns, tile)
+            add_direct_product(fitted, product, operation, graph)
+        else:
+            operands = with_contiguous_rows(graph, a), packed_panels(graph, b, tile)
+            operation = TiledMatmul(len(a.shape) - 2, 1, columns, tile)
+            graph.add(replace(fitted, operation=operation, operands=operands))
+
+    for tile in tiles_for(cpu, int8, columns, dot):
+        cycles = tile.cycles(volume(node.shape) // columns, columns, depth) / dot.depth
+        yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
+
+
+def _fitted(graph: Graph, node: Library, product: Matmul | Conv, dot: Dot) -> Library:
+    """The node with operands of the types that `dot` takes, and a depth that it divides."""
+    (a, b), at = node.operands, positions(node.axes)
+    is_conv = isinstance(product, Conv)
+    value, element = node.value, cast(a.value, dot.a)
+    if dot.a.kind == "uint":
+        # Flipping the top bit adds 128. The epilogue takes away what that adds to the sums.
+        element = op("xor", element, 128)
+        by_column, column = (b, at[1:2]) if is_conv else (transposed(b), (*at[:-2], at[-1]))
+        rest = fresh_axes(by_column.shape[len(column) :])
+
+        def excess(*place: Size) -> Expr:
+            return reduce("add", rest, cast(by_column.at(*place, *rest), int32)) * 128
+
+        excesses = graph.store(Field.of(by_column.shape[: len(column)], excess))
+        value = replace_terms(value, {node.result: node.result - excesses.at(*column)})
+    a = _deepened(Field(a.axes, element), 1 if is_conv else -1, dot.depth)
+    return replace(node, operands=(a, _deepened(b, 1 if is_conv else -2, dot.depth)), value=value)
+
+
+def _deepened(x: Field, axis: int, multiple: int) -> Field:
+    shape, depth = [*x.shape], x.shape[axis]
+    shape[axis] = round_up(depth, multiple)
+    return Field.of(shape, lambda *at: guarded(x.at(*at), op("lt", at[axis], depth)))

@@ -1,0 +1,77 @@
+"""The kernels for low precision, against the interpreter, with each dot instruction."""
+
+import platform
+
+import numpy as np
+import pytest
+
+from docc.compiler import compile_sdfg
+from docc.ops import activations, convolution, products, views
+from docc.passes.quantize import quantize_products
+from docc.plugins import find_target
+from docc.sdfg import interpret
+from docc.sdfg.dtypes import int8, int32
+from docc.sdfg.operations import Conv, IntegerProduct, Matmul
+from docc.testing import assert_matches_interpreter, random_inputs
+from docc_target_openmp.isa import dots
+from docc_target_openmp.planning import integers
+
+MACHINES = ["native", "x86-64-v3", "x86-64-v2", "aarch64", "aarch64-dot"]
+
+
+def add_integer_products(program):
+    """Gives inputs whose sums of two products would saturate in 16 bits."""
+    for m, k, n in [(1, 2051, 33), (program.symbol(7), 6, 5)]:
+        a, b = program.input(m, k, dtype=int8), program.parameter(k, n, dtype=int8)
+        y = products.call(IntegerProduct(Matmul()), [a, b], (m, n), int32)
+        program.output(y)
+    x, weight = program.input(2, 9, 6, 5, dtype=int8), program.parameter(19, 9, 3, 2, dtype=int8)
+    conv = Conv((2, 1), (0, 0), (1, 2), 1)
+    shape = conv.shape(x.shape, weight.shape)
+    program.output(products.call(IntegerProduct(conv), [x, weight], shape, int32))
+    random, values = np.random.default_rng(0), np.int8([-128, -128, 127, 127, -1, 0, 53])
+    inputs = [random.choice(values, x.shape) for x in random_inputs(program.sdfg, program.sizes)]
+    inputs[0][:], inputs[1][:, 0], inputs[1][:, 1] = -128, -128, 127
+    return inputs
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_integer_products_are_exact_at_the_extremes(program, machine):
+    listing = program.check(add_integer_products(program), threads=[3])
+    assert listing.count(dots.integer_dot(program.target.cpu).name) == 3
+    assert ("int8_quads" in listing) == (machine == "aarch64-dot") or machine == "native"
+
+
+def test_unsigned_rows_are_planned_to_give_the_same_sums(program, monkeypatch):
+    """Through the interpreter, so that it also runs on a CPU without VNNI."""
+    monkeypatch.setattr(integers, "integer_dot", lambda cpu: dots.UINT8_QUADS)
+    inputs, planned = add_integer_products(program), program.optimised()
+    assert repr(planned).count("uint8_quads") == 3
+    got, wanted = (interpret(sdfg, inputs, program.sizes) for sdfg in (planned, program.sdfg))
+    for pair in zip(got, wanted, strict=True):
+        np.testing.assert_array_equal(*pair)
+
+
+@pytest.mark.parametrize("arch", ["cascadelake", "alderlake", "skylake-avx512"])
+def test_integer_products_build_for_other_x86_cpus(program, arch):
+    if platform.machine() != "x86_64":
+        pytest.skip("needs a compiler for x86")
+    a, b = program.input(2, 64, dtype=int8), program.parameter(64, 32, dtype=int8)
+    program.output(products.call(IntegerProduct(Matmul()), [a, b], (2, 32), int32))
+    source = compile_sdfg(program.sdfg, find_target(f"openmp:{arch}")).source
+    assert ("docc_int16_pairs" if arch == "skylake-avx512" else "docc_uint8_quads") in source
+
+
+@pytest.mark.parametrize(
+    ("mode", "machine"), [("int8", "native"), ("int8", "sanitized"), ("bf16", "native")]
+)
+def test_quantized_layers(program, mode, machine):
+    x = program.input(program.symbol(3), 70)
+    y = products.linear(x, program.parameter(37, 70), program.parameter(37))
+    program.output(views.transpose(activations.relu(y)))
+    program.output(program.input(2, 5, 16) @ program.parameter(2, 16, 9))
+    image, weight = program.input(2, 10, 7, 9), program.parameter(20, 10, 3, 3)
+    program.output(convolution.conv(image, weight, program.parameter(20), stride=2, padding=1))
+    sdfg = quantize_products(program.sdfg, mode)
+    compiled = assert_matches_interpreter(sdfg, program.target, sizes=program.sizes, threads=[2])
+    assert compiled.sdfg.count("TiledMatmul") == 3

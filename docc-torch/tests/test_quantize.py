@@ -1,0 +1,82 @@
+"""`quantize`, as a user meets it."""
+
+import pytest
+import torch
+from torch import nn
+
+import docc.pytorch
+from docc.cli import main
+from docc.errors import OptionError
+from docc.runtime import GraphExecutor
+
+ERRORS = {"bf16": (5e-4, 6e-3), "int8": (2e-3, 2e-2)}
+"""Of two layers on Gaussian data. Less than the first would mean that nothing was rounded."""
+
+
+def perceptron():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 40), nn.ReLU()).eval()
+
+
+def error(got, wanted):
+    return float((torch.as_tensor(got) - wanted).norm() / wanted.norm())
+
+
+@pytest.mark.parametrize("mode", ERRORS)
+@torch.no_grad()
+def test_each_mode_rounds_as_much_as_it_should(mode):
+    model, x = perceptron(), torch.randn(9, 64)
+    fast = torch.compile(model, backend="docc", options={"quantize": mode})
+    least, most = ERRORS[mode]
+    assert fast(x).dtype == torch.float32
+    assert least < error(fast(x), model(x)) < most
+
+    model[0].weight.copy_(torch.randn(96, 64) * 100)
+    assert least < error(fast(x), model(x)) < most
+
+
+@pytest.mark.parametrize("mode", ["int8"])
+@torch.no_grad()
+def test_each_row_has_its_own_range_and_keeps_its_nan(mode):
+    model, x = perceptron(), torch.randn(9, 64)
+    x[0, 5], x[1, 0], x[2, 63] = torch.nan, torch.inf, -torch.inf
+    x[3], x[4], x[5], x[6] = 0, x[4] * 1e30, x[5] * 1e-42, -x[6].abs()
+    got, wanted = docc.pytorch.compile(model, (x,), quantize=mode)(x), model(x)
+    assert got[:3].isnan().all()
+    for row in range(3, 9):
+        assert error(got[row].double(), wanted[row].double()) < 1.5 * ERRORS[mode][1]
+
+
+@torch.no_grad()
+def test_convolutions_export_and_images_do_not_affect_each_other(tmp_path):
+    torch.manual_seed(0)
+    stem, depthwise = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, groups=16)
+    dense = nn.Conv2d(16, 24, 3, padding=1)
+    model = nn.Sequential(stem, nn.ReLU(), depthwise, dense, nn.BatchNorm2d(24)).eval()
+    x = torch.randn(2, 3, 12, 12)
+    run = GraphExecutor(docc.pytorch.export(model, (x,), tmp_path / "m", quantize="int8"), "cpu")
+    (got,) = run(x.numpy())
+    assert 1e-3 < error(got, model(x)) < 2e-2
+
+    x[1, 0, 4, 4] = torch.inf
+    (spoilt,) = run(x.numpy())
+    assert (spoilt[0] == got[0]).all()
+    assert torch.as_tensor(spoilt[1]).isnan().all()
+
+
+@torch.no_grad()
+def test_the_command_quantizes(tmp_path):
+    model, x = perceptron(), torch.randn(9, 64)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "m.pt2")
+    main(["compile", str(tmp_path / "m.pt2"), "-o", str(tmp_path / "m"), "--quantize", "int8"])
+    least, most = ERRORS["int8"]
+    assert least < error(GraphExecutor(tmp_path / "m", "cpu")(x.numpy())[0], model(x)) < most
+
+
+@pytest.mark.parametrize("mode", ["int3", "INT8", "", True, torch.int8])
+def test_an_unknown_mode_is_refused(mode, tmp_path):
+    model, x = perceptron(), torch.randn(1, 64)
+    with pytest.raises(OptionError, match=r'quantize must be None or one of .*"int8"'):
+        docc.pytorch.compile(model, (x,), quantize=mode)
+    with pytest.raises(OptionError, match="quantize must be"):
+        docc.pytorch.export(model, (x,), tmp_path / "m", quantize=mode)
