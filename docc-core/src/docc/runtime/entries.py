@@ -15,7 +15,7 @@ from docc.errors import InputError
 from docc.runtime import abi
 from docc.runtime.instance import Instance
 from docc.runtime.manifest import Manifest, spec_text
-from docc.runtime.tensors import Array, Tensor, to_c
+from docc.runtime.tensors import Array, Tensor, numpy_dtype, to_c
 
 _MOST_SHORTCUTS = 64
 _LARGEST_SHORTCUT_OUTPUT = 1 << 17
@@ -47,6 +47,7 @@ class Method:
         self._position, self._by_name_only = position, described["by_name_only"]
         self._names = [spec["name"] for spec in self.inputs]
         self._labels = [(f'input "{spec["name"]}"', spec_text(spec)) for spec in self.inputs]
+        self._dtypes = [numpy_dtype(spec["dtype"]) for spec in self.inputs]
         self._shortcuts: dict[object, _Shortcut] = {}
 
     def __str__(self) -> str:
@@ -64,7 +65,11 @@ class Method:
             )
 
     def input(self, instance: Instance, position: int, value: object) -> Tensor:
-        return instance.dense(value, *self._labels[position])
+        tensor = instance.dense(value, *self._labels[position])
+        given, wanted = tensor.memory.dtype, self._dtypes[position]
+        if given != wanted and widens(given.name, wanted.name):
+            return Tensor(instance.on_host(tensor).astype(wanted))
+        return tensor
 
     def call(
         self, instance: Instance, values: Sequence[Any], named: Mapping[str, Any]
@@ -122,6 +127,12 @@ class Method:
         kinds = [(output.shape, output.memory.dtype) for output in outputs]
         pack = struct.Struct(f"{len(inputs) + len(outputs)}P").pack
         self._shortcuts[layout] = _Shortcut(bytes(request), kinds, pack, request)
+
+
+def widens(given: str, wanted: str) -> bool:
+    """Whether both name integer types, and the second holds every value of the first."""
+    are_integers = all(name.startswith(("int", "uint")) for name in (given, wanted))
+    return are_integers and np.can_cast(given, wanted)
 
 
 def present(instance: Instance, outputs: Sequence[Tensor | Array], output_type: str) -> list[Any]:

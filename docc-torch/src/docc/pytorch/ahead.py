@@ -23,6 +23,7 @@ from docc.pytorch.run.devices import following_flags, target_and_device
 from docc.pytorch.run.loading import load, require_allowed_fallbacks
 from docc.pytorch.translate.host import Boxed
 from docc.runtime import abi
+from docc.runtime.entries import widens
 from docc.runtime.launcher import Launcher
 
 if TYPE_CHECKING:
@@ -126,8 +127,11 @@ class _Inputs:
             raise InputError(
                 f"expected tensors, but got {[type(x).__name__ for x in args]}"
             ) from None
-        dimensions, are_dense = self._checked(*kinds)
-        return args if are_dense else [x.resolve_neg().contiguous() for x in args], dimensions
+        dimensions, are_ready = self._checked(*kinds)
+        if not are_ready:
+            pairs = zip(args, self._method.inputs, strict=True)
+            args = [x.resolve_neg().to(source.example.dtype).contiguous() for x, source in pairs]
+        return args, dimensions
 
     def _tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """An argument may come by position or by name, however its example came."""
@@ -164,25 +168,26 @@ class _Inputs:
         for source, entry, kind in zip(self._method.inputs, described, kinds, strict=True):
             cls, shape, dtype, device, _ = kind
             wanted = source.example
-            if not _is_plain(cls) or (dtype, device, len(shape)) != (
-                wanted.dtype,
-                wanted.device,
-                wanted.ndim,
+            fits = dtype == wanted.dtype or widens(_name(dtype), _name(wanted.dtype))
+            if not (
+                fits and _is_plain(cls) and (device, len(shape)) == (wanted.device, wanted.ndim)
             ):
                 raise InputError(
                     f'input "{source.names[0]}": expected a tensor of {wanted.dtype} with '
                     f"{wanted.ndim} dimensions on {wanted.device}, but got a {cls.__name__} of "
                     f"{dtype}{list(shape)} on {device}"
                 )
-            entry.dtype, entry.rank = (
-                abi.DTYPES.index(str(dtype).removeprefix("torch.")),
-                len(shape),
-            )
+            entry.dtype, entry.rank = abi.DTYPES.index(_name(wanted.dtype)), len(shape)
             entry.shape[: len(shape)] = shape
         self._launcher.check_shapes(described)
         shown = self._method.sizes.dimensions.values()
         dimensions = [(kinds[d.input][1][d.axis] - d.offset) // d.scale for d in shown]
-        return dimensions, all(kind[-1] for kind in kinds)
+        pairs = zip(kinds, self._method.inputs, strict=True)
+        return dimensions, all(kind[-1] and kind[2] == x.example.dtype for kind, x in pairs)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _is_plain(cls: Any) -> bool:
