@@ -69,3 +69,20 @@ def test_builder(target):
     y = np.array([1, 4, 9, 16], np.float32)
     program = b.build(target=target.name, shapes={"x": (4,)}, params={"y": y})
     np.testing.assert_array_equal(program(y)[0], [2, 6, 12, 20])
+
+
+def test_an_empty_past(target, tmp_path):
+    torch = pytest.importorskip("torch")
+    from docc.pytorch import export
+
+    class Attend(torch.nn.Module):
+        def forward(self, x, past):
+            keys = torch.cat([past * 2, x])
+            return (x @ keys.T).softmax(-1) @ keys, past + 1
+
+    x, shapes = torch.randn(3, 8), ({}, {0: torch.export.Dim("past", min=0)})
+    targets = [f"{target.name}:{target.gpu.name}"]
+    folder = export(Attend(), (x, torch.ones(0, 8)), tmp_path / "model", targets, shapes)
+    run = GraphExecutor(folder, target.name)
+    for past in (torch.randn(count, 8) for count in (0, 5, 0, 0)):
+        torch.testing.assert_close([*map(torch.tensor, run(x, past))], Attend()(x, past))

@@ -44,7 +44,8 @@ def compile(
     about the model, such as its modules and its mode, is as it was at this call.
     """
     from docc.pytorch.exporting.assembling import checking_entry, import_method
-    from docc.pytorch.exporting.tracing import trace_method, trace_program
+    from docc.pytorch.exporting.programs import trace_program
+    from docc.pytorch.exporting.tracing import trace_method
 
     started, settings, launchers = time.perf_counter(), read_options(options), list[Launcher]()
     compiler_options, name = settings.for_compiler(), type(original(model)).__name__

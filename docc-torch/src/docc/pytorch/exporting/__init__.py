@@ -46,7 +46,8 @@ def export(
     # Whoever only uses torch.compile does not wait for these, nor need safetensors.
     from docc import exporter
     from docc.pytorch.exporting.assembling import assemble
-    from docc.pytorch.exporting.tracing import trace_method, trace_program
+    from docc.pytorch.exporting.programs import trace_program
+    from docc.pytorch.exporting.tracing import trace_method
 
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
     chosen, options = [plugins.find_target(name) for name in names], Options(math, tune, quantize)
@@ -82,7 +83,8 @@ def export_file(file: Path, path: Path, targets: Sequence[str] | None, **options
 
 
 def _methods(model: Any, entries: Mapping[str, Any], dynamic_shapes: Any) -> dict[str, Method]:
-    from docc.pytorch.exporting.tracing import trace_method, trace_program
+    from docc.pytorch.exporting.programs import trace_program
+    from docc.pytorch.exporting.tracing import trace_method
 
     if not isinstance(model, torch.nn.Module):
         raise OptionError(f"entries are methods of a Module, not of {type(model).__name__}")

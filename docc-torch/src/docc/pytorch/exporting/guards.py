@@ -20,7 +20,7 @@ def conditions(
     inputs: Sequence[Source],
     sizes: DynamicSizes,
 ) -> list[sympy.Basic]:
-    """The guards of both tracings, and what keeps out each size of 1 that is not proven."""
+    """The guards of both tracings, and what keeps out each size of 0 or 1 that is not proven."""
     # PyTorch's C++ asks whether a size is 1 to lay out nearly every result, which changes no
     # value. Its decompositions in Python may have a case of their own there, and so has `squeeze`.
     branches = sizes.branches()
@@ -43,7 +43,7 @@ def _guards_of_model(
     check = getattr(program.module(), "_guards_fn", None)
     if check is None:
         raise UnsupportedError("the program has conditions on shapes, but no example_inputs")
-    sizes = DynamicSizes(program, inputs)
+    sizes = DynamicSizes(program, inputs, wanted.zeros)
     arguments = graph_arguments(program, inputs, [sizes.fake(source.example) for source in inputs])
     check(*(arguments[position] for position in user_positions(program)))
     renamed = dict(zip(sizes.dimensions, wanted.dimensions, strict=True))

@@ -1,15 +1,16 @@
-"""Whether a traced program is still the model where dynamic sizes are 1.
+"""Whether a traced program is still the model where dynamic sizes are 1, or 0.
 
 By default `torch.export` takes each dynamic size to be at least 2, so Python's `if n == 1` leaves
 no guard and no other mark. A size of 1 is therefore refused unless something proves it. Tracing
 that is size-oblivious assumes no such thing, and its guards tell where the model has asked.
+The same goes for 0, in those sizes for which `empty.py` allows it.
 """
 
 from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,9 @@ from docc.pytorch.translate.scope import fake
 
 _MOST_TRACES = 15
 """Enough for every combination of four sizes. Each trace of a large model takes seconds."""
+
+_Case = tuple[sympy.Symbol, int]
+"""That a size is 0, or that it is 1."""
 
 _SQUEEZES = torch.ops.aten.squeeze, torch.ops.aten.squeeze_, torch.ops.aten.squeeze_copy
 
@@ -73,17 +77,21 @@ def of_program(program: ExportedProgram, sizes: DynamicSizes) -> list[sympy.Basi
         "torch.fx.experimental._config.patch(backed_size_oblivious=True).",
         ", ".join(sizes.dimensions[symbol].name for symbol in doubtful),
     )
-    return [sympy.Ne(symbol, 1) for symbol in doubtful]
+    return [sympy.Ne(s, 1) for s in doubtful] + [sympy.Ne(s, 0) for s in _may_be_zero(sizes)]
 
 
 def _may_be_one(sizes: DynamicSizes) -> list[sympy.Symbol]:
     return [symbol for symbol, bounds in sizes.ranges.items() if bounds.lower <= 1]
 
 
+def _may_be_zero(sizes: DynamicSizes) -> list[sympy.Symbol]:
+    return [symbol for symbol, bounds in sizes.ranges.items() if bounds.lower == 0]
+
+
 def _was_oblivious(sizes: DynamicSizes) -> bool:
-    """An example of size 1 shows it. So does the range of a symbol, until the program is saved."""
+    """An example of size 0 or 1 shows it. So does a symbol's range, until the program is saved."""
     return any(
-        (node.expr.is_Symbol and node.hint == 1)
+        (node.expr.is_Symbol and node.hint in (0, 1))
         or (
             node.expr in node.shape_env.var_to_sources
             and node.shape_env.var_to_range[node.expr].lower < 2
@@ -110,39 +118,44 @@ def of_module(
     """The conditions for a program that was traced from `model`, beside those that are `known`.
 
     A size-oblivious trace tells which sizes the model asks about. It is then traced with each
-    combination of those fixed to 1, which is accepted if the same computation comes out.
+    combination of those fixed to 1 and of others fixed to 0, which is accepted if the same
+    computation comes out.
     """
     doubtful = _may_be_one(sizes)
     if not doubtful:
         return []
     retracer = _Retracer(model, program, inputs, sizes, known)
-    facts = retracer.facts_if_same(ones=(), others=(), oblivious=True)
+    facts = retracer.facts_if_same(fixed={}, others=(), oblivious=True)
     oblivious = facts is not None
     asked = [s for s in doubtful if facts is None or any(s in fact.free_symbols for fact in facts)]
 
-    def each(relation: Any, symbols: Sequence[sympy.Symbol]) -> list[sympy.Basic]:
-        return [relation(symbol, 1) for symbol in symbols]
+    # Tracing shows where the model asks about 1. About 0 it may have assumed.
+    cases = [(symbol, 1) for symbol in asked] + [(symbol, 0) for symbol in _may_be_zero(sizes)]
+
+    def each(relation: Any, chosen: Iterable[_Case]) -> list[sympy.Basic]:
+        return [relation(symbol, value) for symbol, value in chosen]
 
     found: list[sympy.Basic] = []
-    if unasked := [symbol for symbol in doubtful if symbol not in asked]:
-        # Where no size is 1 the program needs no witness.
-        elsewhere = [sympy.And(*each(sympy.Ne, unasked)), *each(sympy.Eq, asked)]
-        left = retracer.open_facts(facts or [], asked)
+    if unasked := [(symbol, 1) for symbol in doubtful if symbol not in asked]:
+        # Where no size is 0 or 1 the program needs no witness.
+        elsewhere = [sympy.And(*each(sympy.Ne, unasked)), *each(sympy.Eq, cases)]
+        left = retracer.open_facts(facts or [], cases)
         found += [sympy.Or(*elsewhere, solved(fact)) for fact in left]
 
-    refused: list[set[sympy.Symbol]] = []
-    for count in range(1, len(asked) + 1):
-        possible = [symbol for symbol in asked if {symbol} not in refused]
-        for ones in itertools.combinations(possible, count):
-            if any(subset <= set(ones) for subset in refused):
+    refused: list[set[_Case]] = []
+    for count in range(1, len(doubtful) + 1):
+        possible = [case for case in cases if {case} not in refused]
+        for chosen in itertools.combinations(possible, count):
+            fixed = dict(chosen)
+            if len(fixed) < count or any(subset <= set(chosen) for subset in refused):
                 continue
-            others = [symbol for symbol in asked if symbol not in ones]
-            facts = retracer.facts_if_same(ones, others, oblivious)
+            others = [case for case in cases if case[0] not in fixed]
+            facts = retracer.facts_if_same(fixed, others, oblivious)
             if facts is None:
-                refused.append(set(ones))
-                found.append(sympy.Or(*each(sympy.Ne, ones)))
+                refused.append(set(chosen))
+                found.append(sympy.Or(*each(sympy.Ne, chosen)))
             else:
-                elsewhere = [*each(sympy.Ne, ones), *each(sympy.Eq, others)]
+                elsewhere = [*each(sympy.Ne, chosen), *each(sympy.Eq, others)]
                 found += [sympy.Or(*elsewhere, solved(fact)) for fact in facts]
     return found
 
@@ -157,17 +170,18 @@ class _Retracer:
     traces: int = 0
 
     def facts_if_same(
-        self, ones: Sequence[sympy.Symbol], others: Sequence[sympy.Symbol], oblivious: bool
+        self, fixed: Mapping[sympy.Symbol, int], others: Sequence[_Case], oblivious: bool
     ) -> list[sympy.Basic] | None:
-        """Trace with `ones` fixed to 1, for calls in which `others` are larger.
+        """Trace with some sizes fixed, for calls in which none of the `others` holds.
 
         Gives what else that trace relies on, or None unless it is the program's computation.
         """
-        self.traces += bool(ones)
+        self.traces += bool(fixed)
         if self.traces > _MOST_TRACES:
             return None
-        fixed = dict.fromkeys(ones, sympy.S.One)
-        values = {old: new.xreplace(fixed) for old, new in self.sizes.renewed.items()}
+        values = {
+            old: sympy.sympify(fixed.get(new, new)) for old, new in self.sizes.renewed.items()
+        }
         shapes = [[_size(n).xreplace(values) for n in x.example.shape] for x in self.inputs]
         try:
             with size_oblivious(oblivious):
@@ -196,11 +210,13 @@ class _Retracer:
             return None
 
     def open_facts(
-        self, facts: Sequence[sympy.Basic], above_one: Sequence[sympy.Symbol]
+        self, facts: Sequence[sympy.Basic], excluded: Sequence[_Case]
     ) -> list[sympy.Basic]:
         """Those about the inputs' shapes that neither the ranges nor the known conditions give."""
-        ranges = self.sizes.ranges
-        ranges = ranges | {s: ValueRanges(2, max(ranges[s].upper, 2)) for s in above_one}
+        ranges = dict(self.sizes.ranges)
+        for symbol, value in excluded:
+            least = max(ranges[symbol].lower, value + 1)
+            ranges[symbol] = ValueRanges(least, max(ranges[symbol].upper, least))
         return [
             fact
             for fact in dict.fromkeys(map(sympy.sympify, facts))

@@ -6,7 +6,7 @@ import itertools
 import math
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sympy
@@ -40,7 +40,11 @@ class _Environment(ShapeEnv):
 class DynamicSizes:
     """New symbols for those of a program, so that tracing it again shows all that is assumed."""
 
-    def __init__(self, program: ExportedProgram, inputs: Sequence[Source]) -> None:
+    def __init__(
+        self, program: ExportedProgram, inputs: Sequence[Source], zeros: Collection[sympy.Symbol]
+    ) -> None:
+        self.zeros = zeros
+        """The program's symbols that may be 0."""
         self._environment = _Environment()
         self.mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
         self.dimensions: dict[sympy.Symbol, Dimension] = {}
@@ -67,8 +71,11 @@ class DynamicSizes:
             bounds = program.range_constraints.get(old) or node.shape_env.var_to_range[old]
             # PyTorch gives 2 as the least size where nobody has stated one, and accepts 1.
             low = 1 if bounds.lower == 2 and not given else max(int(bounds.lower), 1)
+            low = 0 if old in zeros else low
             high = int(bounds.upper) if bounds.upper.is_Integer else math.inf
-            example = max(low, 2) if node.hint is None else int((node.hint - offset) // scale)
+            example = 0 if node.hint is None else int((node.hint - offset) // scale)
+            # At an example of 0, tracing would take PyTorch's shortcuts for empty tensors.
+            example = example or int(min(max(low, 2), high))
             dimension = Dimension(name, position, axis, int(scale), int(offset))
             self._renewed[old] = self._declare(dimension, low, high, example)
             self.originals.append(node)
@@ -81,7 +88,11 @@ class DynamicSizes:
     def _declare(self, dimension: Dimension, low: int, high: float, example: int) -> torch.SymInt:
         environment, source = self._environment, ConstantSource(f"size{len(self.values)}")
         new = environment.create_symbol(
-            example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
+            example,
+            source,
+            DimDynamic.DYNAMIC,
+            positive=low > 0 or None,
+            do_not_specialize_zero_one=True,
         )
         upper = int(high) if math.isfinite(high) else environment.var_to_range[new].upper
         environment.constrain_symbol_range(new, low, upper)

@@ -1,4 +1,4 @@
-"""From a module to an ExportedProgram, and from that to a functional ATen graph.
+"""From an ExportedProgram to a functional ATen graph.
 
 The program is traced once more by AOT autograd, as torch.compile's graphs are, so that both reach
 the importer with the same operators.
@@ -7,9 +7,8 @@ the importer with the same operators.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import sympy
@@ -21,10 +20,12 @@ from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import OutputKind
 
-from docc.errors import OptionError, UnsupportedError
+from docc.errors import UnsupportedError
 from docc.pytorch.capture.compiled_modules import inner_name
 from docc.pytorch.capture.overlap import spans_meet
+from docc.pytorch.exporting.empty import sizes_that_may_be_zero
 from docc.pytorch.exporting.guards import conditions
+from docc.pytorch.exporting.programs import warn_of_fixed_sizes
 from docc.pytorch.exporting.size_one import size_oblivious
 from docc.pytorch.exporting.sizes import DynamicSizes, solved
 from docc.pytorch.exporting.sources import Source, graph_arguments, inputs_of, weights_of
@@ -54,35 +55,6 @@ class Method:
     conditions: list[sympy.Basic]
 
 
-def trace_program(
-    model: torch.nn.Module, inputs: Any, kwargs: Mapping[str, Any], dynamic_shapes: Any
-) -> ExportedProgram:
-    if not isinstance(model, torch.nn.Module):
-        raise OptionError(f"expected a Module or an ExportedProgram, not {type(model).__name__}")
-    if isinstance(inputs, Mapping):
-        inputs, kwargs = (), {**inputs, **kwargs}
-    args = (
-        tuple(inputs) if isinstance(inputs, tuple | list) else () if inputs is None else (inputs,)
-    )
-    # One tensor given for two inputs would be traced as one input.
-    args, kwargs = torch.utils._pytree.tree_map_only(
-        torch.Tensor, torch.Tensor.detach, (args, dict(kwargs))
-    )
-    trace = partial(torch.export.export, model, args, dict(kwargs), dynamic_shapes=dynamic_shapes)
-    try:
-        return trace()
-    except (torch._dynamo.exc.UserError, ValueError) as error:
-        if "specializ" not in str(error):
-            raise
-    # An example of size 1 has made its dimension static. Fewer models can be traced this way.
-    try:
-        with size_oblivious():
-            return trace()
-    except Exception as error:
-        error.add_note("If an example has the size 1 in a dynamic dimension, try one of size 2.")
-        raise
-
-
 def trace_method(
     program: ExportedProgram, module: torch.nn.Module | None, keeps_strides: bool = False
 ) -> Method:
@@ -95,7 +67,7 @@ def trace_method(
             raise UnsupportedError(f"docc cannot hold {source.names[0]!r}, which is {kind}")
     _refuse_reading_storage(program, sources)
     with size_oblivious():
-        sizes = DynamicSizes(program, inputs)
+        sizes = DynamicSizes(program, inputs, sizes_that_may_be_zero(program))
         fakes = [sizes.fake(x.example) for x in inputs]
         fakes += [
             sizes.fake(x.example, x.example.stride() if keeps_strides else None) for x in weights
@@ -104,6 +76,13 @@ def trace_method(
         _check_changes(program, [sources[position] for position in changed], weights)
         asserted = list(_take_size_assertions(aten, sizes))
         facts = [*conditions(program, module, inputs, sizes), *asserted]
+    warn_of_fixed_sizes(
+        [
+            f"{sizes.dimensions[fact.lhs].name} = {fact.rhs}"
+            for fact in dict.fromkeys(facts)
+            if isinstance(fact, sympy.Eq) and fact.lhs.is_Symbol and fact.rhs.is_Integer
+        ]
+    )
     positions = [position - len(inputs) for position in changed]
     return Method(program, module, inputs, weights, sizes, aten, positions, results, facts)
 
