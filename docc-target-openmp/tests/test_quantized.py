@@ -10,9 +10,9 @@ from docc.ops import activations, convolution, products, views
 from docc.passes.quantize import quantize_products
 from docc.plugins import find_target
 from docc.sdfg import interpret
-from docc.sdfg.dtypes import int8, int32
-from docc.sdfg.operations import Conv, IntegerProduct, Matmul
-from docc.testing import assert_matches_interpreter, random_inputs
+from docc.sdfg.dtypes import bfloat16, float32, int8, int32
+from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
+from docc.testing import assert_matches_interpreter, harness, random_inputs
 from docc_target_openmp.isa import dots
 from docc_target_openmp.planning import integers
 
@@ -75,3 +75,38 @@ def test_quantized_layers(program, mode, machine):
     sdfg = quantize_products(program.sdfg, mode)
     compiled = assert_matches_interpreter(sdfg, program.target, sizes=program.sizes, threads=[2])
     assert compiled.sdfg.count("TiledMatmul") == 3
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_int4_products_are_exact_at_the_extremes(program, machine):
+    """With steps that are small powers of two, even the float sums are exact."""
+    random, inputs = np.random.default_rng(0), []
+    for m, k, n in [(1, 1120, 33), (13, 32, 5)]:
+        rows = program.symbol(m) if m > 1 and machine == "native" else m
+        a, b = program.input(rows, k, dtype=int8), program.parameter(k, n, dtype=int8)
+        steps = program.input(rows, k // 32), program.parameter(k // 32, n, dtype=bfloat16)
+        program.output(products.call(GroupedMatmul(32), [a, b, *steps], (rows, n), float32))
+        inputs += [
+            random.choice(np.int8([-128, -128, 127, 127, -1, 53]), (m, k)),
+            random.integers(-8, 8, (k, n), np.int8),
+            random.choice(np.float32([1, 2]), (m, k // 32)),
+            random.choice([-2, -1, 1], (k // 32, n)).astype(bfloat16.numpy),
+        ]
+    inputs[0][:, :32], inputs[1][:32] = -128, -8
+    compiled, planned = compile_sdfg(program.sdfg, program.target), program.optimised()
+    assert compiled.sdfg.count("TiledInt4Matmul") == 2
+    wanted = interpret(program.sdfg, inputs, program.sizes)
+    got = harness.execute(program.sdfg, compiled, inputs, program.sizes, threads=3)
+    for results in (got, interpret(planned, inputs, program.sizes)):
+        for pair in zip(results, wanted, strict=True):
+            np.testing.assert_array_equal(*pair)
+
+
+@pytest.mark.parametrize("machine", ["native", "sanitized"])
+def test_int4_layers_that_have_no_whole_groups_get_int8(program, machine):
+    for depth in (96, 70):
+        y = products.linear(program.input(7, depth), program.parameter(37, depth))
+        program.output(activations.relu(y))
+    sdfg = quantize_products(program.sdfg, "int4")
+    listing = assert_matches_interpreter(sdfg, program.target, threads=[2]).sdfg
+    assert (listing.count("TiledInt4Matmul"), listing.count("TiledMatmul")) == (1, 1)

@@ -9,7 +9,7 @@ from docc.cli import main
 from docc.errors import OptionError
 from docc.runtime import GraphExecutor
 
-ERRORS = {"bf16": (5e-4, 6e-3), "int8": (2e-3, 2e-2)}
+ERRORS = {"bf16": (5e-4, 6e-3), "int8": (2e-3, 2e-2), "int4": (4e-2, 0.13)}
 """Of two layers on Gaussian data. Less than the first would mean that nothing was rounded."""
 
 
@@ -35,7 +35,7 @@ def test_each_mode_rounds_as_much_as_it_should(mode):
     assert least < error(fast(x), model(x)) < most
 
 
-@pytest.mark.parametrize("mode", ["int8"])
+@pytest.mark.parametrize("mode", ["int8", "int4"])
 @torch.no_grad()
 def test_each_row_has_its_own_range_and_keeps_its_nan(mode):
     model, x = perceptron(), torch.randn(9, 64)

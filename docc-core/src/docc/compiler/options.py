@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from docc.errors import OptionError
 
-PRECISIONS = ("bf16", "int8")
+PRECISIONS = ("bf16", "int8", "int4")
 """What `quantize` may be, besides None."""
 
 

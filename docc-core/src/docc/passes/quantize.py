@@ -15,12 +15,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from docc.passes.rounding import round_activations, round_weights
+from docc.passes.rounding import (
+    round_activations,
+    round_groups_to_int4,
+    round_groups_to_int8,
+    round_weights,
+)
 from docc.passes.usage import constants
 from docc.sdfg.dtypes import bfloat16, float32, int32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import SDFG, Field, Library, positions, result_of
-from docc.sdfg.operations import Conv, IntegerProduct, Matmul
+from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
 from docc.sdfg.scalar import Expr, cast, memlets
 from docc.sdfg.symbolic import Symbol, hint, volume
 from docc.sdfg.terms import free, replace_terms
@@ -29,6 +34,8 @@ _DEEPEST = 1 << 16
 """A sum of this many terms of at most 255 * 127 still fits in int32."""
 _FEWEST_CHANNELS = 8
 """A convolution over fewer reads raw data, such as colours. It is cheap, and its errors spread."""
+_GROUP = 32
+"""Weights that share a step in int4. With that step, each takes 4.5 bits."""
 
 
 def quantize_products(sdfg: SDFG, mode: str) -> SDFG:
@@ -36,7 +43,7 @@ def quantize_products(sdfg: SDFG, mode: str) -> SDFG:
     for node in sdfg.body:
         graph.origin = tuple(replace(origin, operator="quantize") for origin in node.origin[:1])
         if isinstance(node, Library) and _is_layer(node, constant):
-            node = _in_bfloat16(graph, node) if mode == "bf16" else _in_int8(graph, node)
+            node = {"bf16": _in_bfloat16, "int8": _in_int8, "int4": _in_int4}[mode](graph, node)
         graph.add(node)
     return graph.finish()
 
@@ -97,6 +104,16 @@ def _in_int8(graph: Graph, node: Library) -> Library:
         result=result,
         value=replace_terms(node.value, {node.result: scaled}),
     )
+
+
+def _in_int4(graph: Graph, node: Library) -> Library:
+    """Activations keep 8 bits. What is not a plain matrix of whole groups gets int8 weights."""
+    x, weight = node.operands
+    if not isinstance(node.operation, Matmul) or len(x.shape) > 2 or weight.shape[0] % _GROUP != 0:
+        return _in_int8(graph, node)
+    a, a_steps = round_groups_to_int8(graph, x, _GROUP)
+    b, b_steps = map(_transposed, round_groups_to_int4(graph, _transposed(weight), _GROUP))
+    return replace(node, operation=GroupedMatmul(_GROUP), operands=(a, b, a_steps, b_steps))
 
 
 def _transposed(x: Field) -> Field:

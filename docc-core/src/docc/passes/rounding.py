@@ -10,13 +10,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from docc.sdfg.dtypes import float32, int8, int32
+from docc.sdfg.dtypes import bfloat16, float32, int8, int32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import (
     Expr,
     all_of,
     cast,
+    const,
     equal,
     fresh_axes,
     guarded,
@@ -30,6 +31,8 @@ from docc.sdfg.symbolic import Size
 
 _SMALLEST_STEP = 2.0**-126
 """The smallest normal float32. Its reciprocal is finite."""
+_PEAKS = (8.0, 7.0, 7.5, 8.5, 9.0)
+"""The units tried for a group's largest weight. Clipping it may pay, by rounding the rest finer."""
 
 
 @dataclass(frozen=True)
@@ -79,18 +82,81 @@ def round_activations(
 def round_weights(graph: Graph, weight: Field, rank: int) -> Weights:
     """To -127 ... 127, with a step for each index of the first `rank` axes."""
 
-    def step(*at: Size) -> Expr:
-        return _usable(_over_rest("max", weight, at, lambda w: op("abs", widen(w))) / 127)
-
     def integer(*at: Size) -> Expr:
         return _clamped(_units(weight.at(*at), steps.at(*at[:rank])), -127, 127)
 
     def total(*at: Size) -> Expr:
         return _over_rest("add", integers, at, lambda q: cast(q, int32))
 
-    steps = graph.store(Field.of(weight.shape[:rank], step)).field
+    steps = _symmetric_steps(graph, weight, rank)
     integers = graph.store(Field.of(weight.shape, integer)).field
     return Weights(integers, steps, graph.store(Field.of(steps.shape, total)).field)
+
+
+def round_groups_to_int8(graph: Graph, x: Field, group: int) -> tuple[Field, Field]:
+    """The rows of a matrix as integers from -127 to 127, and the step of each group."""
+    groups = _in_groups(x, group)
+    steps = _symmetric_steps(graph, groups, 2)
+    return _grouped_integers(graph, groups, steps, -127, 127), steps
+
+
+def round_groups_to_int4(graph: Graph, weight: Field, group: int) -> tuple[Field, Field]:
+    """The rows of a matrix as integers from -8 to 7, and the bfloat16 step of each group.
+
+    A step has the sign that puts the largest weight at the negative end, which reaches further.
+    """
+    groups = _in_groups(weight, group)
+
+    def candidate(row: Size, g: Size, trial: Size) -> Expr:
+        low, high = (_over_rest(end, groups, (row, g), widen) for end in ("min", "max"))
+        peak: Expr = const(_PEAKS[0], float32)
+        for number, other in enumerate(_PEAKS[1:], 1):
+            peak = select(equal(trial, number), other, peak)
+        size = _usable(op("max", high, -low) / peak)
+        return cast(select(high > -low, -size, size), bfloat16)
+
+    def error(row: Size, g: Size, trial: Size) -> Expr:
+        step = widen(candidates.at(row, g, trial))
+
+        def missed(w: Expr) -> Expr:
+            # In steps of the first candidate, so that the square cannot overflow or vanish.
+            rounded = cast(_clamped(_units(w, step), -8, 7), float32) * step
+            difference = (widen(w) - rounded) * (1 / widen(candidates.at(row, g, 0)))
+            return difference * difference
+
+        return _over_rest("add", groups, (row, g), missed)
+
+    def best(*at: Size) -> Expr:
+        step, least = candidates.at(*at, 0), errors.at(*at, 0)
+        for trial in range(1, len(_PEAKS)):
+            step = select(errors.at(*at, trial) < least, candidates.at(*at, trial), step)
+            least = op("min", least, errors.at(*at, trial))
+        return step
+
+    candidates = graph.pack(Field.of((*groups.shape[:2], len(_PEAKS)), candidate))
+    errors = graph.pack(Field.of(candidates.shape, error))
+    steps = graph.pack(Field.of(groups.shape[:2], best))
+    return _grouped_integers(graph, groups, steps, -8, 7), steps
+
+
+def _in_groups(x: Field, group: int) -> Field:
+    rows, depth = x.shape
+    return Field.of((rows, depth // group, group), lambda row, g, k: x.at(row, g * group + k))
+
+
+def _grouped_integers(graph: Graph, groups: Field, steps: Field, low: int, high: int) -> Field:
+    def integer(*at: Size) -> Expr:
+        return _clamped(_units(groups.at(*at), widen(steps.at(*at[:2]))), low, high)
+
+    (rows, count, group), stored = groups.shape, graph.pack(Field.of(groups.shape, integer))
+    return Field.of((rows, count * group), lambda row, k: stored.at(row, k // group, k % group))
+
+
+def _symmetric_steps(graph: Graph, x: Field, rank: int) -> Field:
+    def step(*at: Size) -> Expr:
+        return _usable(_over_rest("max", x, at, lambda value: op("abs", widen(value))) / 127)
+
+    return graph.pack(Field.of(x.shape[:rank], step))
 
 
 def _padded(x: Field, padding: Sequence[int]) -> Field:

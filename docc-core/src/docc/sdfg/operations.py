@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from docc.sdfg.dtypes import float64, int32, int64
+from docc.sdfg.dtypes import float32, float64, int32, int64
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Map, Operation, Shape, positions
 from docc.sdfg.scalar import (
@@ -109,6 +109,32 @@ class IntegerProduct(Operation):
 
     def products(self, shape: Shape, *operands: Field) -> Size:
         return self.product.products(shape, *operands)
+
+
+@dataclass(frozen=True)
+class GroupedMatmul(Operation):
+    """A product of integers, in which each run of `group` terms has a factor of its own.
+
+    The operands are a [m, k] of int8, b [k, n] of int8 that holds -8 to 7 only, and their steps:
+    [m, k / group] of float32 and [k / group, n] of bfloat16. The result is float32.
+    """
+
+    group: int
+
+    def expand(self, graph: Graph, *operands: Field) -> Field:
+        a, b, a_steps, b_steps = operands
+
+        def element(m: Size, n: Size) -> Expr:
+            g, r = fresh_axes((a_steps.shape[1], self.group))
+            k = g * self.group + r
+            exact = reduce("add", [r], cast(a.at(m, k), int32) * cast(b.at(k, n), int32))
+            factor = a_steps.at(m, g) * widen(b_steps.at(g, n))
+            return reduce("add", [g], cast(exact, float32) * factor)
+
+        return Field.of((a.shape[0], b.shape[1]), element)
+
+    def products(self, shape: Shape, *operands: Field) -> Size:
+        return volume(shape) * operands[0].shape[-1]
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,17 @@ DOCC_VECTORS(int32, int32_t)
 typedef int32_t docc_word __attribute__((aligned(1), may_alias));
 typedef int32_t docc_words __attribute__((vector_size(DOCC_VECTOR_BYTES), aligned(1), may_alias));
 typedef int16_t docc_shorts __attribute__((vector_size(DOCC_VECTOR_BYTES)));
+typedef int8_t docc_bytes __attribute__((vector_size(DOCC_VECTOR_BYTES)));
+typedef float docc_floats __attribute__((vector_size(DOCC_VECTOR_BYTES)));
 typedef int8_t docc_half_line __attribute__((vector_size(DOCC_VECTOR_BYTES / 2), aligned(1), may_alias));
 
 #define docc_line(address) (*(const docc_words *)(address))
 #define docc_same_word(address) (*(const docc_word *)(address) - (docc_words){0})
+#define docc_to_floats(words) __builtin_convertvector(words, docc_floats)
+
+/* Bits 4n to 4n + 3 of each element, as a signed number of the element's size. */
+#define docc_int16_nibbles(words, n) ((docc_words)((docc_shorts)(words) << (12 - 4 * (n)) >> 12))
+#define docc_int8_nibbles(words, n) ((docc_words)((docc_bytes)(words) << (4 - 4 * (n)) >> 4))
 
 /* Subnormal numbers count as zero. */
 #define docc_paired_line docc_line

@@ -39,7 +39,10 @@ INT8_QUADS = Dot("int8_quads", int8, int32)
 
 def integer_dot(cpu: Cpu) -> Dot:
     """The fastest for weights of int8."""
-    features = dict(cpu.features)
-    if ("AVX512VNNI" if cpu.vector_bytes == 64 else "AVXVNNI") in features:
-        return UINT8_QUADS
-    return INT8_QUADS if "DOTPROD" in features else INT16_PAIRS
+    vnni = "AVX512VNNI" if cpu.vector_bytes == 64 else "AVXVNNI"
+    return UINT8_QUADS if vnni in dict(cpu.features) else signed_dot(cpu)
+
+
+def signed_dot(cpu: Cpu) -> Dot:
+    """The fastest whose factors are both signed, so that its sums need no correction."""
+    return INT8_QUADS if "DOTPROD" in dict(cpu.features) else INT16_PAIRS

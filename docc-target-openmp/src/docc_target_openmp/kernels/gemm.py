@@ -19,7 +19,7 @@ from docc.sdfg.reindex import recombined
 from docc.sdfg.scalar import Expr, cast, const, equal, fresh_axes, op, reduce, select
 from docc.sdfg.strides import unflatten
 from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, larger, round_up, smaller, volume
-from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
+from docc_target_openmp.isa.microkernel import Factors, Product, Rows, Tile, multiply
 from docc_target_openmp.threading.partition import balanced_block, strips
 from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
 
@@ -54,7 +54,7 @@ class TiledMatmul(CpuOperation):
         return cast(a.at(*at, *depth), self.tile.sum_type) * cast(weight, self.tile.sum_type)
 
     def write(self, writer: Writer, operands: Sequence[Field], store: StoreCallback) -> None:
-        (a, b), body, tile = operands, writer.body, self.tile
+        (a, b, *_), body, tile = operands, writer.body, self.tile
         leading = self.batch_rank + self.row_rank
         batch_shape, row_shape = a.shape[: self.batch_rank], a.shape[self.batch_rank : leading]
         strides = [coefficient(address_of(a.value).offset, axis) for axis in a.axes[leading:]]
@@ -72,8 +72,7 @@ class TiledMatmul(CpuOperation):
             weights = address_of(b.at(*batch, strip.panel, *[0] * (len(a.shape) - leading + 1)))
             count = body.size(strip.last - strip.first - 1, block, "extra") + 1
             # Each tile prefetches its part of the next chunk, at most a cache line per step.
-            line = tile.width * tile.dtype.bytes
-            pace = body.size(smaller(ceil_div(line, count), 64), 65, "pace")
+            pace = body.size(smaller(ceil_div(tile.line_bytes, count), 64), 65, "pace")
 
             with body.loop(depth.chunks, "rolled", "chunk") as chunk:
                 start, length = depth.bounds(writer, chunk, tile.step)
@@ -94,15 +93,16 @@ class TiledMatmul(CpuOperation):
                         offset=lambda row: (
                             address_of(recombined(a.at(*batch, *place(row), *corner))).offset
                         ),
-                        b=weights.moved(start * tile.width),
+                        b=weights.moved(tile.place(start)),
                         c=c,
                         c_stride=tile.width,
                         depth=length,
                         segments=depth.segments,
                         gap=depth.gap,
                         accumulate=op("lt", 0, chunk),
-                        ahead=weights.moved((start + taken) * tile.width + fetched),
+                        ahead=weights.moved(tile.place(start + taken) + fetched),
                         pace=pace,
+                        factors=self._factors(operands, first, strip.panel, start),
                     )
                     multiply(body, tile, rows, height, product)
                     with (
@@ -112,6 +112,12 @@ class TiledMatmul(CpuOperation):
                         at, row = (*batch, *place(r)), c.moved(r * tile.width)
                         self._mend(writer, operands, at, row)
                         store_line(writer, store, at, self.columns, strip.panel, tile.width, row)
+
+    def _factors(
+        self, operands: Sequence[Field], row: Size, panel: Size, start: Size
+    ) -> Factors | None:
+        """A subclass whose tile has groups finds their factors, from `start` in the depth on."""
+        return None
 
     def _mend(self, writer: Writer, operands: Sequence[Field], at: Shape, row: Pointer) -> None:
         """A subclass may correct a finished row of sums here, before the epilogue."""
@@ -168,7 +174,7 @@ def store_line(
 
 def _deepest_chunk(tile: Tile) -> int:
     """Adding a chunk's sums to the earlier ones then costs 1% of computing them."""
-    return 256 if tile.sum_type.is_float else 1024
+    return 256 if tile.dtype.is_float else 1024
 
 
 @dataclass(frozen=True)

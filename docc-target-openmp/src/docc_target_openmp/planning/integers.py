@@ -16,11 +16,12 @@ from docc.sdfg.scalar import Expr, cast, fresh_axes, guarded, op, reduce
 from docc.sdfg.symbolic import Size, round_up, volume
 from docc.sdfg.terms import replace_terms
 from docc_target_openmp.isa.cpu import Cpu
-from docc_target_openmp.isa.dots import Dot, integer_dot
-from docc_target_openmp.isa.microkernel import Tile, tiles_for
+from docc_target_openmp.isa.dots import Dot, integer_dot, signed_dot
+from docc_target_openmp.isa.microkernel import NIBBLES, Tile, tiles_for
 from docc_target_openmp.kernels.gemm import TiledMatmul
+from docc_target_openmp.kernels.int4 import TiledInt4Matmul, packed_nibbles
 from docc_target_openmp.planning.convolutions import add_direct_product
-from docc_target_openmp.planning.packing import packed_panels, with_contiguous_rows
+from docc_target_openmp.planning.packing import packed_panels, panels, with_contiguous_rows
 
 
 def integer_plans(site: Site, product: Matmul | Conv, cpu: Cpu) -> Iterator[Plan]:
@@ -43,6 +44,24 @@ def integer_plans(site: Site, product: Matmul | Conv, cpu: Cpu) -> Iterator[Plan
 
     for tile in tiles_for(cpu, int8, columns, dot):
         cycles = tile.cycles(volume(node.shape) // columns, columns, depth) / dot.depth
+        yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
+
+
+def int4_plans(site: Site, group: int, cpu: Cpu) -> Iterator[Plan]:
+    node, (a, b, a_steps, b_steps), dot = site.node, site.node.operands, signed_dot(cpu)
+    (rows, depth), columns = a.shape, b.shape[1]
+
+    def apply(tile: Tile, graph: Graph) -> None:
+        operands = (
+            with_contiguous_rows(graph, Field(a.axes, cast(a.value, dot.a))),
+            graph.pack(packed_nibbles(panels(b, tile.width, 1), tile)),
+            with_contiguous_rows(graph, a_steps),
+            graph.pack(panels(b_steps, tile.width, 1)),
+        )
+        graph.add(replace(node, operation=TiledInt4Matmul(0, 1, columns, tile), operands=operands))
+
+    for tile in tiles_for(cpu, int32, columns, dot, group) if group % NIBBLES == 0 else ():
+        cycles = tile.cycles(rows, columns, depth) / dot.depth
         yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
 
 
