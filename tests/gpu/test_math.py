@@ -11,7 +11,7 @@ from docc.sdfg.scalar import op
 from docc.testing import execute
 
 NAMES = [name for name, primitive in PRIMITIVES.items() if primitive.kinds == FLOAT]
-BINARY = ("div", "copysign", "fmod", "pow", "hypot", "atan2", "nextafter")
+BINARY = ("div", "copysign", "fmod", "pow", "hypot", "atan2", "nextafter", "times_sigmoid")
 SPECIAL = [
     0.0,
     0.5,
@@ -53,6 +53,8 @@ def test_against_numpy(program, dtype):
     for name, got, wanted in zip(names, results, interpret(program.sdfg, inputs), strict=True):
         # Near its zeros, lgamma is a difference of larger terms.
         floor = 2 * tolerance if name == "lgamma" else tiny * tolerance
+        if name == "normal_cdf":  # Its lower tail is promised no closer than 1 + erf would be.
+            floor = 1.1 * np.finfo(dtype.numpy).eps
         exact = name in ("floor", "ceil", "trunc", "rint", "sqrt", "div", "fmod", "nextafter")
         limits = {"rtol": 0, "atol": 0} if exact else {"rtol": tolerance, "atol": floor}
         np.testing.assert_allclose(got, wanted, **limits, err_msg=name)

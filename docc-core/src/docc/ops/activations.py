@@ -15,17 +15,18 @@ hardtanh = rounded(lambda x, low=-1, high=1: clamped(x, low, high))
 hardsigmoid = floating(lambda x: clamped(x + 3, 0, 6) / 6)
 hardswish = floating(lambda x: x * clamped(x + 3, 0, 6) / 6)
 hardshrink = rounded(lambda x, limit=0.5: select(op("abs", x) <= limit, 0, x))
-sigmoid = floating(lambda x: 1 / op("one_plus_exp", -x))
-silu = floating(lambda x: x / op("one_plus_exp", -x))
+sigmoid = floating(lambda x: op("times_sigmoid", 1, x))
+silu = floating(lambda x: op("times_sigmoid", x, x))
 mish = floating(lambda x: x * op("tanh", op("log1p", op("exp", x))))
-gelu = floating(lambda x: x * 0.5 * (1 + op("erf", x * math.sqrt(0.5))))
+gelu = floating(lambda x: x * op("normal_cdf", x))
 log_sigmoid = floating(lambda x: op("min", x, 0) - op("log1p", op("exp", -op("abs", x))))
 
 
 @floating
 def gelu_tanh(x: Expr) -> Expr:
-    inner = math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))
-    return x * 0.5 * (1 + op("tanh", inner))
+    # (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    slope = 2 * math.sqrt(2 / math.pi)
+    return op("times_sigmoid", x, x * (x * x * (0.044715 * slope) + slope))
 
 
 @floating

@@ -87,8 +87,9 @@ PRIMITIVES = {
     "sqrt": Primitive(FLOAT, np.sqrt, 8),
     "fmod": Primitive(FLOAT, np.fmod, 20),
     "pow": Primitive(FLOAT, np.power, 40),
-    # What sigmoids divide by. It is cheaper than `exp`, since tiny powers make no difference to it.
-    "one_plus_exp": Primitive(FLOAT, lambda x: 1 + np.exp(x), 12),
+    # What activations are made of. As a whole, each costs less than its parts.
+    "times_sigmoid": Primitive(FLOAT, lambda a, x: a / (1 + np.exp(-x)), 20),
+    "normal_cdf": Primitive(FLOAT, _from_math(lambda x: (1 + math.erf(x * 0.5**0.5)) / 2), 20),
     "erf": Primitive(FLOAT, _from_math(math.erf), 20),
     "erfc": Primitive(FLOAT, _from_math(math.erfc), 20),
     "lgamma": Primitive(FLOAT, _from_math(_lgamma), 40),

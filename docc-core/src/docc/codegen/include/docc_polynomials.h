@@ -1,4 +1,5 @@
-/* float32 exp, log, tanh and erf without branches or tables, each within 2 ulp.
+/* float32 exp, log, tanh and erf without branches or tables, each within 2 ulp, and the two
+   functions that activations are made of.
 
    The coefficients are weighted minimax fits on the stated ranges. Part of docc_math.h. */
 
@@ -34,13 +35,38 @@ DOCC_INLINE float docc_exp_float32(float x) {
   return vanishes ? 0.0f : result;
 }
 
-DOCC_INLINE float docc_one_plus_exp_float32(float x) {
-  float low = x < -20.0f ? -20.0f : x;
-  int32_t n;
-  float p = docc_exp_reduced(low > 89.0f ? 89.0f : low, &n);
-  return DOCC_FMA(p + p, docc_power_of_two(n - 1), 1.0f); /* 2^n itself may overflow too soon. */
+/* Adding this rounds to an integer n, and a shift by 23 then turns the sum's bits into 2^n. */
+#define DOCC_BIASED (0x1.8p23f + 127.0f)
+
+/* a / (1 + exp(-x)), within 4 ulp. With exp(-r) as a ratio of polynomials, one division serves both
+   quotients, and the chain of dependent instructions, which sets the speed, is short. */
+DOCC_INLINE float docc_times_sigmoid_float32(float a, float x) {
+  /* The upper limit is a multiple of log(2), so that d is 1/2 there and the result is exactly a. */
+  float low = x > 19.408121f ? 19.408121f : x, clamped = low < -89.5f ? -89.5f : low;
+  /* exp(-x) = 2^n * exp(-r). `half` is 2^(n - 1), which is infinite at the lower limit. */
+  float shifted = DOCC_FMA(clamped, -1.44269504f, DOCC_BIASED - 1), n = shifted - (DOCC_BIASED - 1);
+  float half = docc_from_bits(docc_bits(shifted) << 23);
+  float r = DOCC_FMA(n, 1.42860677e-6f, DOCC_FMA(n, 0.693145752f, clamped)), s = r * r;
+  /* exp(-r) = (d - r / 2) / d for |r| <= log(2) / 2. As d is below 1, a * d cannot overflow. */
+  float d = DOCC_FMA(DOCC_FMA(-0.0006914962f, s, 0.041666545f), s, DOCC_FMA(r, 0.25f, 0.5f));
+  return a * d / DOCC_FMA(d + d - r, half, d);
 }
-#define docc_one_plus_exp_float64(x) (1.0 + docc_exp_float64(x))
+#define docc_times_sigmoid_float64(a, x) ((a) / (1.0 + docc_exp_float64(-(x))))
+
+/* (1 + erf(x / sqrt(2))) / 2, within 1.3e-7, as it would be from an erf within 2 ulp. */
+DOCC_INLINE float docc_normal_cdf_float32(float x) {
+  /* q is log2 of the tail's area. Its fit is weighted by that area, and falls on past t = 6.5. */
+  float size = __builtin_fabsf(x), t = size > 16.0f ? 16.0f : size, s = t * t;
+  float high = DOCC_FMA(DOCC_FMA(-1.8929113e-06f, t, 2.9516987e-05f), s, DOCC_FMA(-0.00014582265f, t, -0.00021937945f));
+  float low = DOCC_FMA(DOCC_FMA(0.007152323f, t, -0.05254528f), s, DOCC_FMA(-0.45919594f, t, -1.1511062f));
+  float falling = DOCC_FMA(DOCC_FMA(high, s * s, low), t, -1.0f), q = falling < -127.0f ? -127.0f : falling;
+  float shifted = q + DOCC_BIASED, r = q - (shifted - DOCC_BIASED);
+  float p = DOCC_FMA(DOCC_FMA(DOCC_FMA(0.0013264739f, r, 0.009671517f), r, 0.055507336f), r, 0.24022242f);
+  /* The bits of 2^-127 come out as zero. */
+  float tail = DOCC_FMA(DOCC_FMA(p, r, 0.693147f), r, 1.0f) * docc_from_bits(docc_bits(shifted) << 23);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+#define docc_normal_cdf_float64(x) (0.5 * (1.0 + docc_erf_float64((x) * 0.70710678118654752)))
 
 DOCC_INLINE float docc_log_float32(float x) {
   bool subnormal = x < 0x1p-126f;
@@ -77,4 +103,5 @@ DOCC_INLINE float docc_erf_float32(float x) {
   return __builtin_copysignf(size < 1.0f ? near : far, x);
 }
 
+#undef DOCC_BIASED
 #undef DOCC_FMA

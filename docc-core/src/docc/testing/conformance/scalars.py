@@ -21,7 +21,9 @@ from docc.testing.conformance.programs import Draft, Programs
 
 _BINARY = {
     *("add", "sub", "mul", "div", "max", "min", "ipow", "and", "or", "xor", "shl", "shr"),
-    *("copysign", "fmod", "pow", "hypot", "nextafter", "atan2", *COMPARISONS, *FAULTING),
+    *("copysign", "fmod", "pow", "hypot", "nextafter", "atan2", "times_sigmoid"),
+    *COMPARISONS,
+    *FAULTING,
 }
 _ROUNDED_ONCE = {
     *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "floor", "ceil", "trunc", "rint"),
