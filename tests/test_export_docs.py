@@ -22,7 +22,8 @@ def snippets(page, language):
 
 def test_the_snippets_on_options_run(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCC_CACHE_DIR", str(tmp_path))
-    *basics, generation = snippets("options.md", "python")
+    basics = snippets("options.md", "python")
+    generation = basics.pop(next(n for n, text in enumerate(basics) if "generate(" in text))
     torch.compiler.reset()
     torch.manual_seed(0)
     names, counts = {}, torch._dynamo.utils.counters["stats"]
