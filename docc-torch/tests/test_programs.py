@@ -68,7 +68,7 @@ def test_modules(compiled, name):
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent_layers(compiled, kind):
     with torch._dynamo.config.patch(allow_rnn=True):
-        compiled(kind(8, 6).eval(), fallback="warn").check(torch.randn(3, 2, 8))
+        compiled(kind(8, 6).eval()).check(torch.randn(3, 2, 8))
 
 
 def test_a_batch_norm_in_training_updates_its_statistics(compiled):

@@ -18,7 +18,7 @@ from docc.compiler.driver import optimise
 from docc.passes.implement import cheapest
 from docc.plugins import find_target, hookimpl
 from docc.plugins.registry import registry
-from docc.pytorch.lowerings import decompositions, whole_resampling
+from docc.pytorch.lowerings import decompositions, whole_operators
 from docc.pytorch.translate.importer import import_graph
 from docc.sdfg import Library, interpret, verify
 from docc.testing import execute
@@ -171,7 +171,7 @@ def _imported(programs):
     shapes = ShapeEnv()
     sizes = list(map(symbol, programs))
     symbols = [size.node.expr if isinstance(size, torch.SymInt) else None for size in sizes]
-    with FakeTensorMode(shape_env=shapes), enable_python_dispatcher(), whole_resampling():
+    with FakeTensorMode(shape_env=shapes), enable_python_dispatcher(), whole_operators():
         arguments = [x.empty(n) for p, n in zip(programs, sizes, strict=True) for x in p.inputs]
         module = make_fx(torch.func.functionalize(function), decompositions())(*arguments)
         # Some operators, such as circular padding, change tensors inside.

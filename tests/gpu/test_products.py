@@ -6,7 +6,7 @@ import pytest
 from docc.compiler import Options, compile_sdfg
 from docc.gpu import Rounding
 from docc.gpu.planning.plans import tilings
-from docc.ops import Tensor, activations, convolution, products, views
+from docc.ops import Tensor, activations, convolution, products, recurrence, views
 from docc.sdfg.dtypes import bfloat16, boolean, float16, float32, float64, int32
 from docc.testing import execute, random_inputs
 
@@ -135,3 +135,12 @@ def test_causal_attention_hides_a_later_nan(program, math, blind):
     (result,) = execute(program.sdfg, compiled, inputs)
     np.testing.assert_array_equal(result[:blind], clean[:blind])
     assert np.isnan(result[70:]).all()
+
+
+def test_a_recurrent_layer(program):
+    x = program.input(program.symbol(5), 3, 6)
+    weights = recurrence.Weights(*(program.parameter(*s) for s in ((32, 6), (32, 8), (32,), (32,))))
+    states = program.input(3, 8), program.input(3, 8)
+    history, last = recurrence.layer("lstm", x, states, weights, backward=True)
+    program.output(history, *last)
+    program.check()

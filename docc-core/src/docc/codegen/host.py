@@ -190,7 +190,9 @@ class _Writer:
         sizing.add(loops.Return(most))
         return sizing
 
-    def write(self, sdfg: SDFG, arguments: Mapping[str, Expr], base: Size) -> None:
+    def write(
+        self, sdfg: SDFG, arguments: Mapping[str, Expr], base: Size, is_nested: bool = False
+    ) -> None:
         """The transients of `sdfg` lie from `base` bytes into the workspace."""
         # An update is begun in the batch that saves what it will overwrite.
         counts = {memlets(undo.value)[0].container: n for n, undo in enumerate(sdfg.undo, 1)}
@@ -201,6 +203,8 @@ class _Writer:
                 self._launch(waiting)
                 waiting = []
                 self._control(frame, node)
+            elif is_nested and node.target.container in counts:
+                continue  # A loop's state does not outlive the call, so nothing is to be undone.
             elif not sdfg.containers[node.target.container].reuses or getattr(node, "update", None):
                 waiting += self._launches(frame, [node])
                 if node.target.container in counts:
@@ -219,7 +223,8 @@ class _Writer:
         def nested(which: int) -> None:
             inner, names = node.bindings[which]
             passed = zip(inner.arguments, names, strict=True)
-            self.write(inner, {c.name: frame.addresses[name] for c, name in passed}, frame.top)
+            addresses = {c.name: frame.addresses[name] for c, name in passed}
+            self.write(inner, addresses, frame.top, is_nested=True)
 
         def flag(name: str) -> Expr:
             return self.library.scheduler.flag(self.body, frame.addresses[name])
@@ -249,7 +254,10 @@ class _Writer:
                     with self.body.when(~flag(node.writes[-1])):
                         self.body.add(loops.Break())
                     nested(1)
-                    self._launch(self._launches(frame, frame.copies(node.stepped, node.state)))
+                    copies = zip(
+                        frame.copies(node.stepped, node.state), node.step.outputs, strict=True
+                    )
+                    self._launch(self._launches(frame, [x for x, new in copies if not new.reuses]))
 
     def _launch(self, launches: Sequence[Launch]) -> None:
         if launches:

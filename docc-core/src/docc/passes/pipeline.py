@@ -10,6 +10,7 @@ from docc.passes.attention import recognise_attention
 from docc.passes.concatenation import fuse_concatenations
 from docc.passes.epilogues import fuse_epilogues
 from docc.passes.fast_math import fold_scales, skip_rounding
+from docc.passes.hoisting import hoist_from_loops
 from docc.passes.in_place import expose_updates, update_in_place
 from docc.passes.inline import fuse_pointwise, fuse_reductions
 from docc.passes.layout import choose_layouts
@@ -60,6 +61,7 @@ def pipeline(
     inexact = (recognise_attention, fold_scales, skip_rounding)
     return [
         *for_target([step for step in optimising if fast_math or step not in inexact]),
+        hoist_from_loops,
         update_in_place,
         split_prepare,
         plan_memory,

@@ -293,7 +293,8 @@ class Loop(Call):
     """`while condition(state, rest): state = step(state, rest)`.
 
     It reads the first state, then the rest. It writes the last state, then as many containers
-    again that hold a step's result, then the condition's bool.
+    again that hold a step's result, then the condition's bool. A result of the step may reuse the
+    part of the state that it replaces.
     """
 
     condition: SDFG

@@ -26,7 +26,7 @@ from docc.pytorch.capture.identity import identify
 from docc.pytorch.capture.overlap import guard_offsets, guard_overlap
 from docc.pytorch.capture.places import mark_places
 from docc.pytorch.capture.recall import Shelf, Traced
-from docc.pytorch.lowerings import decompositions, whole_resampling
+from docc.pytorch.lowerings import decompositions, whole_operators
 from docc.pytorch.translate.host import Boxed
 from docc.pytorch.translate.importer import Imported, import_graph
 from docc.pytorch.translate.layouts import unshared
@@ -160,7 +160,7 @@ def _decompose(
         inference_compiler=compile_aten,
         decompositions=decompositions(),
     )
-    with settings, whole_resampling():
+    with settings, whole_operators():
         wrapped = compile_dynamo(module, inputs)
     return direct.pop() if direct else (wrapped, None)
 

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from docc.errors import OptionError
 from docc.pytorch.exporting.size_one import size_oblivious
 from docc.pytorch.exporting.sources import inputs_of
+from docc.pytorch.lowerings import whole_recurrence
 
 _Examples = tuple[tuple[Any, ...], dict[str, Any]]
 """Positional and keyword inputs."""
@@ -38,7 +39,7 @@ def trace_program(
     examples = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, dict(kwargs)))
 
     def trace(examples: _Examples, oblivious: bool) -> ExportedProgram:
-        with size_oblivious(oblivious):
+        with size_oblivious(oblivious), whole_recurrence():
             return torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
 
     try:

@@ -28,6 +28,7 @@ from docc.errors import UnsupportedError
 from docc.pytorch.exporting.listing import listing
 from docc.pytorch.exporting.sizes import DynamicSizes, facts_of, solved
 from docc.pytorch.exporting.sources import Source, inputs_of
+from docc.pytorch.lowerings import whole_recurrence
 from docc.pytorch.translate.layouts import memory_order
 from docc.pytorch.translate.scope import fake
 
@@ -184,7 +185,7 @@ class _Retracer:
         }
         shapes = [[_size(n).xreplace(values) for n in x.example.shape] for x in self.inputs]
         try:
-            with size_oblivious(oblivious):
+            with size_oblivious(oblivious), whole_recurrence():
                 witness = self._trace(shapes)
         except Exception:  # The model may raise anything at a size that it does not take.
             return None

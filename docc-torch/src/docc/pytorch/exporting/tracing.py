@@ -29,7 +29,7 @@ from docc.pytorch.exporting.programs import warn_of_fixed_sizes
 from docc.pytorch.exporting.size_one import size_oblivious
 from docc.pytorch.exporting.sizes import DynamicSizes, solved
 from docc.pytorch.exporting.sources import Source, graph_arguments, inputs_of, weights_of
-from docc.pytorch.lowerings import DTYPES, decompositions, whole_resampling
+from docc.pytorch.lowerings import DTYPES, decompositions, whole_operators
 from docc.pytorch.translate.layouts import is_dense, memory_order
 from docc.pytorch.translate.scalars import dtype_of
 from docc.pytorch.translate.scope import fake
@@ -164,7 +164,7 @@ def _decompose(
             return tuple(_as_tensor(x) for x in results if x is not None)
 
     # Choosing among PyTorch's own kernels would guard on sizes, as on a batch below 16.
-    with sizes.mode, whole_resampling(), _ignore_backend_decomps():
+    with sizes.mode, whole_operators(), _ignore_backend_decomps():
         aten, signature = aot_export_module(
             Flat(), [*fakes, *sizes.values], trace_joint=False, decompositions=decompositions()
         )

@@ -9,8 +9,8 @@ from docc.pytorch.lowerings import (  # noqa: F401
     reductions,
     views,
 )
+from docc.pytorch.lowerings.composites import whole_operators, whole_recurrence
 from docc.pytorch.lowerings.decomposition import decompositions
-from docc.pytorch.lowerings.resampling import whole_resampling
 from docc.pytorch.lowerings.table import DTYPES, Result, lower
 
-__all__ = ["DTYPES", "Result", "decompositions", "lower", "whole_resampling"]
+__all__ = ["DTYPES", "Result", "decompositions", "lower", "whole_operators", "whole_recurrence"]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
 
@@ -77,32 +75,6 @@ direct(
 )
 
 
-@contextmanager
-def whole_resampling() -> Iterator[None]:
-    """While tracing under this, interpolation stays one operator.
-
-    PyTorch breaks it up in Python kernels that no decomposition table controls. Their results
-    differ from eager's at some pixels, and next to an infinity.
-    """
-    keys = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
-    saved = {op: dict(op.py_kernels) for packet in _RESIZERS for op in (packet.default, packet.vec)}
-    try:
-        for packet in _RESIZERS:
-            kept = {key: kernel for key, kernel in saved[packet.default].items() if key not in keys}
-            _install(packet.default, kept)
-            _install(packet.vec, saved[packet.vec] | dict.fromkeys(keys, _by_size(packet.default)))
-        yield
-    finally:
-        for overload, kernels in saved.items():
-            _install(overload, kernels)
-
-
-def _install(op: OpOverload, kernels: dict[Any, Any]) -> None:
-    op.py_kernels.clear()
-    op.py_kernels.update(kernels)
-    op._dispatch_cache.clear()
-
-
 def _by_size(op: OpOverload) -> Any:
     """The overload that takes a size or factors, in terms of the one that takes both."""
 
@@ -112,3 +84,10 @@ def _by_size(op: OpOverload) -> Any:
         return op(x, size, *align_corners, *(factors or ()))
 
     return kernel
+
+
+COMPOSITES: dict[Any, Callable[..., Any] | None] = {
+    **{packet.default: None for packet in _RESIZERS},
+    **{packet.vec: _by_size(packet.default) for packet in _RESIZERS},
+}
+"""PyTorch's own decompositions differ from eager mode at some pixels, and next to an infinity."""

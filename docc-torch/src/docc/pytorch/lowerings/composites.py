@@ -1,0 +1,48 @@
+"""Keeps operators whole that PyTorch breaks up in Python kernels, which no table controls."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+from docc.pytorch.lowerings import recurrence, resampling
+
+_KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
+
+
+@contextmanager
+def whole_recurrence() -> Iterator[None]:
+    """For the model's first tracing, in which an unrolled layer would fix the length."""
+    with _replacing(recurrence.COMPOSITES), warnings.catch_warnings():
+        # These layers list their own parameters anew, which PyTorch takes for a user's mistake.
+        warnings.filterwarnings("ignore", r"The tensor attributes (\S+_flat_weights\S+ )+were")
+        yield
+
+
+def whole_operators() -> AbstractContextManager[None]:
+    """While decomposing under this, each recurrent layer and each interpolation is one operator."""
+    return _replacing({**recurrence.COMPOSITES, **resampling.COMPOSITES})
+
+
+@contextmanager
+def _replacing(kernels: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
+    saved = {op: dict(op.py_kernels) for op in kernels}
+    try:
+        for op, kernel in kernels.items():
+            others = {key: other for key, other in saved[op].items() if key not in _KEYS}
+            _install(op, others | (dict.fromkeys(_KEYS, kernel) if kernel else {}))
+        yield
+    finally:
+        for op, originals in saved.items():
+            _install(op, originals)
+
+
+def _install(op: OpOverload, kernels: dict[Any, Any]) -> None:
+    op.py_kernels.clear()
+    op.py_kernels.update(kernels)
+    op._dispatch_cache.clear()

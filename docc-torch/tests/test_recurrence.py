@@ -1,0 +1,74 @@
+"""Recurrent layers are loops, so one library serves every length."""
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.utils._pytree import tree_leaves
+
+import docc.pytorch
+from docc.errors import UnsupportedError
+from docc.runtime import GraphExecutor
+
+LENGTH, BATCH = Dim("length", max=500), Dim("batch")
+
+
+def exported(model, inputs, shapes, folder):
+    run = GraphExecutor(docc.pytorch.export(model, inputs, folder / "m", dynamic_shapes=shapes))
+    run.set_output_type("torch")
+    return run
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(6, 10, batch_first=True),
+        lambda: nn.LSTM(6, 10, 2, bias=False, bidirectional=True, proj_size=4),
+        lambda: nn.GRU(6, 10, 2, dropout=0.5, bidirectional=True, batch_first=True),
+        lambda: nn.RNN(6, 10, nonlinearity="relu"),
+    ],
+)
+def test_any_length_and_batch(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCC_DEBUG", "verify")
+    model = make().eval()
+    shapes = ({int(model.batch_first): LENGTH, int(not model.batch_first): BATCH},)
+    run = exported(model, torch.randn(3, 5, 6), shapes, tmp_path)
+    for shape in ((1, 1), (4, 1), (1, 9), (31, 7)):
+        x = torch.randn(*shape, 6)
+        torch.testing.assert_close(run(x), tree_leaves(model(x)))
+    other = make().eval()
+    run.load_params(other.state_dict())
+    torch.testing.assert_close(run(x), tree_leaves(other(x)))
+
+
+class Stream(nn.Module):
+    """Keeps its state between calls, and has no batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.layer, self.out = nn.Embedding(9, 6), nn.RNN(6, 10), nn.Embedding(2, 10)
+        self.register_buffer("hidden", torch.randn(1, 10))
+
+    def forward(self, ids):
+        y, hidden = self.layer(self.embed(ids), self.hidden)
+        self.hidden[0] = hidden[0]
+        return y + self.out(ids // 4)
+
+
+def test_a_state_that_outlives_a_failed_call(tmp_path):
+    model = Stream()
+    run = exported(model, torch.zeros(5, dtype=torch.int64), ({0: Dim.AUTO},), tmp_path)
+    for length in (3, 1, 12):
+        ids = torch.randint(8, (length,))
+        with pytest.raises(IndexError):
+            run(torch.tensor([1, 2, 8]))
+        torch.testing.assert_close(run(ids), [model(ids)])
+
+
+def test_dropout_in_training_mode_stays_with_pytorch(compiled, tmp_path):
+    model, x = nn.GRU(6, 10, 2, dropout=0.5), torch.randn(5, 3, 6)
+    with torch._dynamo.config.patch(allow_rnn=True), pytest.warns(match="dropout"):
+        compiled(model, fallback="warn").check(x)
+    with pytest.raises(UnsupportedError, match="dropout"):
+        exported(model, x, None, tmp_path)
