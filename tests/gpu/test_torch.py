@@ -17,11 +17,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from docc.errors import DoccPerformanceWarning, DoccWarning, OutOfRangeError, TargetError
-from docc.pytorch import refresh_weights
+from docc.pytorch import export, refresh_weights
 from docc.pytorch.capture.tracing import devices_of
 from docc.pytorch.run import devices, loading
 from docc.pytorch.run.devices import target_and_device
 from docc.pytorch.translate.importer import import_graph
+from docc.runtime import GraphExecutor
 from docc.sdfg import interpret
 
 aten = torch.ops.aten
@@ -161,6 +162,52 @@ def test_changes_to_weights_on_the_gpu(target, device):
     torch.testing.assert_close(function(x), model(x))
     model[0].weight.data[1, 2, 0, 1] = 3
     torch.testing.assert_close(function(x), model(x))
+
+
+def append(cache, at, rows):
+    cache[at] = rows
+    return cache.sum(0)
+
+
+def check_updates(target, device):
+    """The second cache starts where no wide load may."""
+    function, graphs = compiled(append, target)
+    for skipped in (0, 1):
+        cache = torch.randn(skipped + 400, device=device)[skipped:].view(100, 4).detach()
+        twin, rows = cache.clone(), torch.randn(2, 4, device=device)
+        for at in torch.tensor([[3, 50], [50, 99]], device=device):
+            torch.testing.assert_close(function(cache, at.clone(), rows), append(twin, at, rows))
+        torch.testing.assert_close(cache, twin, rtol=0, atol=0)
+    assert "reuses" in graphs[0]["sdfg"]
+
+
+def test_a_tensor_on_the_gpu_is_updated_in_place(target, device):
+    check_updates(target, device)
+
+
+@pytest.mark.filterwarnings("ignore:the model is on the CPU")
+def test_a_tensor_on_the_cpu_gets_its_update_back(target):
+    check_updates(target, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("spec", [REAL] if REAL else ["cuda:sm_90", "rocm:gfx942"])
+def test_an_exports_sessions_have_state_on_the_gpu(spec, target, tmp_path):
+    class Cache(nn.Module):
+        def forward(self, at, rows, last):
+            return append(self.rows, at, rows) + self.rows[last]
+
+    # So many places at once that the updates are not done in order.
+    model, given = Cache(), (torch.randperm(100)[:70], torch.randn(70, 4), torch.tensor([1]))
+    model.rows = nn.Buffer(torch.randn(100, 4))
+    session = GraphExecutor(export(model, given, tmp_path, [spec]), target.name).session()
+    for _ in range(2):
+        at, rows = torch.randperm(100)[:70], torch.randn(70, 4)
+        copy = session.copy()
+        with pytest.raises(OutOfRangeError):
+            session(at.flip(0) // 2, rows, [100])
+        wanted = model(at, rows, given[2])
+        for each in (session, copy):
+            torch.testing.assert_close(torch.from_numpy(each(at, rows, [1])[0]), wanted)
 
 
 def test_tf32_follows_the_flags(target, device):
