@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce as fold
 
-from docc.errors import GraphError, UnsupportedError
+from docc.errors import GraphError
 from docc.ops.arithmetic import clamped, is_nan
 from docc.ops.creation import scalar
 from docc.ops.tensor import Tensor, replaced
-from docc.sdfg.dtypes import DType, float32, float64, int64
+from docc.sdfg.dtypes import DType, float32, float64, int32, int64, uint8
 from docc.sdfg.scalar import (
     FALSE,
     Const,
@@ -26,12 +26,13 @@ from docc.sdfg.scalar import (
     const,
     equal,
     fresh_axes,
+    guarded,
     lookup,
     op,
     reduce,
     select,
 )
-from docc.sdfg.symbolic import Size
+from docc.sdfg.symbolic import Size, ceil_div, larger
 
 Taps = list[tuple[Expr, Expr]]
 """Pixels along one dimension, as whole floats, each with its weight."""
@@ -146,11 +147,19 @@ def resize(
     antialias: bool = False,
 ) -> Tensor:
     """Interpolate along one dimension after another, the last first."""
-    if mode not in ("linear", "cubic") or not x.dtype.is_float:
-        raise GraphError(f"only floats can be resized, linear or cubic; got {x} and {mode!r}")
+    are_bytes = x.dtype is uint8 and len(size) == 2
+    if mode not in ("linear", "cubic") or not (x.dtype.is_float or are_bytes):
+        raise GraphError(
+            f"only floats and images of uint8 can be resized, linear or cubic; got {x} and {mode!r}"
+        )
     result = x
     for dim, stretch in reversed(_stretches(x, size, factors, align_corners).items()):
-        result = (_filtered if antialias else _interpolated)(result, dim, stretch, mode)
+        if not (antialias or are_bytes):
+            result = _interpolated(result, dim, stretch, mode)
+        elif stretch.old != stretch.new:
+            wide = float64 if are_bytes else x.dtype.arithmetic
+            window = (_widened if antialias else _merged)(x, stretch, mode, wide)
+            result = _filtered(result, dim, window)
     return result if result.dtype is x.dtype else x.map(result.shape, result.at)
 
 
@@ -164,40 +173,101 @@ def _interpolated(x: Tensor, dim: int, stretch: _Stretch, mode: str) -> Tensor:
     return x.map(replaced(x.shape, dim, stretch.new), element, wide)
 
 
-def _filtered(x: Tensor, dim: int, stretch: _Stretch, mode: str) -> Tensor:
-    """When shrinking, the kernel widens with the step, so that every old pixel counts."""
-    wide = x.dtype.arithmetic
-    step = stretch.step(wide)
-    if not isinstance(step, Const):
-        raise UnsupportedError("antialiasing needs a scale that is known at compile time")
-    if stretch.old == stretch.new:
-        return x
-    width = max(step.value, 1.0)
-    reach = width * (1 if mode == "linear" else 2)
-    (tap,) = fresh_axes([2 * math.ceil(reach) + 1])
+@dataclass(frozen=True)
+class _Window:
+    """The old pixels that each new one sums, as tables that all rows share."""
 
-    def first(i: Size) -> Expr:
-        return op("max", op("trunc", step * (scalar(i, wide) + 0.5) - reach + 0.5), 0)
+    pixels: Tensor
+    """[new, tap], with -1 for a tap that does not count."""
+    weights: Tensor
+
+
+def _widened(x: Tensor, stretch: _Stretch, mode: str, wide: DType) -> _Window:
+    """When shrinking, the kernel widens with the step, so that every old pixel counts."""
+    step, radius = stretch.step(wide), 1 if mode == "linear" else 2
+    width = op("max", step, 1)
+    reach = width * radius
+    if isinstance(reach, Const):
+        most: Size = math.ceil(reach.value)
+    else:
+        old, new = (n - stretch.align_corners for n in (stretch.old, stretch.new))
+        most = larger(ceil_div(old * radius, larger(new, 1)), radius)
+    (tap,) = fresh_axes([2 * most + 1])
+
+    def centre(i: Size) -> Expr:
+        return step * (scalar(i, wide) + 0.5)
+
+    def pixel(i: Size, k: Size) -> Expr:
+        at = op("max", op("trunc", centre(i) - reach + 0.5), 0) + k
+        return select(at < op("min", op("trunc", centre(i) + reach + 0.5), stretch.old), at, -1)
 
     def weight(i: Size, k: Size) -> Expr:
-        t = op("abs", (first(i) + k - step * (scalar(i, wide) + 0.5) + 0.5) * (1 / width))
+        t = op("abs", (pixel(i, k) - centre(i) + 0.5) * (1 / width))
         cubic = select(t < 1, _cubic(t, -0.5, True), select(t < 2, _cubic(t, -0.5, False), 0))
-        kernel = op("max", 1 - t, 0) if mode == "linear" else cubic
-        return select(first(i) + k < stretch.old, kernel, 0)
+        return select(pixel(i, k) < 0, 0, op("max", 1 - t, 0) if mode == "linear" else cubic)
 
-    weights = x.map(
-        (stretch.new, tap.extent),
-        lambda i, k: weight(i, k) / reduce("add", [tap], weight(i, tap)),
-        wide,
-    )
+    def share(i: Size, k: Size) -> Expr:
+        whole = reduce("add", [tap], weight(i, tap))
+        return select(equal(whole, 0), weight(i, k), weight(i, k) / whole)
+
+    shape = stretch.new, tap.extent
+    return _Window(x.map(shape, pixel, int64), x.map(shape, share, wide))
+
+
+def _merged(x: Tensor, stretch: _Stretch, mode: str, wide: DType) -> _Window:
+    """The plain taps. Those that meet at the border are added up, and only the last counts."""
+
+    def taps(i: Size) -> Taps:
+        found: Taps = []
+        for pixel, weight in stretch.taps(i, mode, wide):
+            at = clamped(pixel, 0, scalar(stretch.old - 1, wide))
+            if found:
+                before, earlier = found.pop()
+                found.append((select(equal(before, at), -1, before), earlier))
+                weight = select(equal(before, at), earlier + weight, weight)
+            found.append((at, weight))
+        return found
+
+    def table(column: int, dtype: DType) -> Tensor:
+        def element(i: Size, k: Size) -> Expr:
+            choices = [tap[column] for tap in taps(i)]
+            return _sum([select(equal(k, n), choice, 0) for n, choice in enumerate(choices)])
+
+        return x.map((stretch.new, 2 if mode == "linear" else 4), element, dtype)
+
+    return _Window(table(0, int64), table(1, wide))
+
+
+def _filtered(x: Tensor, dim: int, window: _Window) -> Tensor:
+    old, new = x.shape[dim], window.pixels.shape[0]
+    (tap,) = fresh_axes(window.pixels.shape[1:])
+    weights, bits = _in_fixed_point(window.weights) if x.dtype is uint8 else (window.weights, None)
 
     def element(*at: Size) -> Expr:
-        pixel, centre = first(at[dim]) + tap, step * (scalar(at[dim], wide) + 0.5)
-        inside = pixel < op("min", op("trunc", centre + reach + 0.5), stretch.old)
-        value = x.wide(*replaced(at, dim, _pixel(pixel, stretch.old)))
-        return reduce("add", [tap], select(inside, value * weights.at(at[dim], tap), 0))
+        pixel = window.pixels.at(at[dim], tap)
+        value = cast(x.at(*replaced(at, dim, _pixel(pixel, old))), weights.dtype)
+        total = reduce("add", [tap], select(pixel < 0, 0, value * weights.at(at[dim], tap)))
+        if bits is not None:
+            total = cast(clamped(op("shr", total + op("shl", 1, bits - 1), bits), 0, 255), uint8)
+        # PyTorch skips a dimension whose size stays.
+        stays = equal(old, new)
+        return select(stays, cast(guarded(x.at(*at), stays), total.dtype), total)
 
-    return x.map(replaced(x.shape, dim, stretch.new), element, wide)
+    return x.map(replaced(x.shape, dim, new), element, uint8 if bits is not None else weights.dtype)
+
+
+def _in_fixed_point(weights: Tensor) -> tuple[Tensor, Expr]:
+    """As PyTorch has them for bytes: with as many bits, up to 22, as let the largest fit int16."""
+    i, k = fresh_axes(weights.shape)
+    largest = weights.map((), lambda: reduce("max", [i, k], weights.at(i, k))).at()
+    fitting = [cast(largest * 2**count + 0.5 < 2**15, int32) for count in range(1, 23)]
+    bits = weights.map((), lambda: _sum(fitting), int32).at()
+
+    def rounded(*at: Size) -> Expr:
+        scaled = weights.at(*at) * cast(op("shl", 1, bits), weights.dtype)
+        return select(scaled < 0, scaled - 0.5, scaled + 0.5)
+
+    return weights.map(weights.shape, rounded, int32), bits
 
 
 def _folded_in(

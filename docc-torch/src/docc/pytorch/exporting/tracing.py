@@ -28,6 +28,7 @@ from docc.pytorch.exporting.guards import conditions
 from docc.pytorch.exporting.programs import warn_of_fixed_sizes
 from docc.pytorch.exporting.size_one import size_oblivious
 from docc.pytorch.exporting.sizes import DynamicSizes, solved
+from docc.pytorch.exporting.slices import GuardedSlices
 from docc.pytorch.exporting.sources import Source, graph_arguments, inputs_of, weights_of
 from docc.pytorch.lowerings import DTYPES, decompositions, whole_operators
 from docc.pytorch.translate.layouts import is_dense, memory_order
@@ -141,7 +142,8 @@ def _decompose(
     class Flat(torch.nn.Module):
         def forward(self, *given: Any) -> tuple[torch.Tensor, ...]:
             tensors = [_as_traced(x, s.example) for x, s in zip(given, sources, strict=False)]
-            values = program.graph_module(*graph_arguments(program, sources, tensors))
+            with GuardedSlices():
+                values = program.graph_module(*graph_arguments(program, sources, tensors))
             results, updates = [], []
             for spec, value in zip(specs, values, strict=True):
                 if spec.kind is OutputKind.USER_OUTPUT:
