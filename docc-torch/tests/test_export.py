@@ -88,7 +88,7 @@ def test_a_negated_view_is_not_read_as_its_memory(exported):
 def test_as_strided_of_an_example_that_lies_inside_a_larger_tensor(exported, part):
     model = Forward(lambda x: x[1:].as_strided((3,), x.stride(), x[2:].storage_offset()) + 1)
     x = torch.arange(20.0)[part]
-    with pytest.raises(UnsupportedError, match=r"storage of 'x'.*clone"):
+    with pytest.raises(UnsupportedError, match=r"(?s)storage of 'x'.*clone"):
         exported(model, x)
     assert_matches(exported(model, x.clone()), model, x)
 
@@ -194,10 +194,10 @@ def test_control_flow(exported):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (Forward(lambda x: torch.linalg.qr(x)[0].nonzero()), "linalg_qr.*nonzero"),
+        (Forward(lambda x: torch.linalg.qr(x)[0].nonzero()), "(?s)linalg_qr.*nonzero"),
         (Forward(lambda x: x.add_(1) * 2), "changes its input 'x'"),
         (Forward(lambda x: x.t()[0].zero_() + 1), "changes its input 'x'"),
-        (nn.BatchNorm1d(3), r"running_mean.*\.eval\(\)"),
+        (nn.BatchNorm1d(3), r"(?s)running statistics.*\.eval\(\)"),
         (nn.Dropout(), "dropout"),
     ],
 )

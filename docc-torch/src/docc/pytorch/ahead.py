@@ -44,6 +44,7 @@ def compile(
     about the model, such as its modules and its mode, is as it was at this call.
     """
     from docc.pytorch.exporting.assembling import checking_entry, import_method
+    from docc.pytorch.exporting.obstacles import refuse
     from docc.pytorch.exporting.programs import trace_program
     from docc.pytorch.exporting.tracing import trace_method
 
@@ -62,6 +63,7 @@ def compile(
         module = as_module(model, "forward")
         program = trace_program(module, example_inputs, {}, dynamic_shapes)
         method = trace_method(program, module, keeps_strides=True)
+        refuse(method.obstacles)
         imported = import_method(method, set(method.changed), standalone=False)
         require_allowed_fallbacks(imported, settings)
         described = Model([checking_entry("forward", method, imported)])

@@ -12,7 +12,7 @@ from torch import fx
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+)', re.MULTILINE)
 _ROOT = re.compile(r"^[LG]\['\w+'\]\.?")
 """Dynamo starts a module's path with the variable through which it reached it."""
-_TORCH = Path(torch.__file__).parent
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent
 
 
 def mark_places(aten: fx.GraphModule, names: Mapping[int, str]) -> None:
@@ -23,7 +23,11 @@ def mark_places(aten: fx.GraphModule, names: Mapping[int, str]) -> None:
     """
     for graph in aten.modules():
         for node in graph.graph.nodes if isinstance(graph, fx.GraphModule) else ():
-            node.meta["docc_place"] = _module(node, names), *_line(node)
+            node.meta["docc_place"] = place_of(node, names)
+
+
+def place_of(node: fx.Node, names: Mapping[int, str]) -> tuple[str, str, int]:
+    return _module(node, names), *_line(node)
 
 
 def _module(node: fx.Node, names: Mapping[int, str]) -> str:
@@ -35,6 +39,9 @@ def _module(node: fx.Node, names: Mapping[int, str]) -> str:
 
 
 def _line(node: fx.Node) -> tuple[str, int]:
-    """The innermost frame that is not PyTorch's own."""
+    """The innermost frame that is neither PyTorch's nor docc's own."""
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]
-    return next((f for f in reversed(frames) if not Path(f[0]).is_relative_to(_TORCH)), ("", 0))
+    return next(
+        (f for f in reversed(frames) if not any(map(Path(f[0]).is_relative_to, _LIBRARIES))),
+        ("", 0),
+    )

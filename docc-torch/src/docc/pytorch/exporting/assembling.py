@@ -12,10 +12,11 @@ import torch
 from docc.errors import UnsupportedError
 from docc.model import Entry, Model, Weight
 from docc.pytorch.exporting.formulas import Formulas
+from docc.pytorch.exporting.obstacles import Obstacle, of_operators, refuse
 from docc.pytorch.exporting.sources import Source, leaf_paths, order_misleads
 from docc.pytorch.exporting.tracing import Method
 from docc.pytorch.lowerings import DTYPES
-from docc.pytorch.translate.importer import Imported, import_graph
+from docc.pytorch.translate.importer import Imported, NeedsPyTorchError, import_graph
 from docc.pytorch.translate.sizes import Argument, Formula
 from docc.runtime.tensors import Array, numpy_dtype
 
@@ -24,9 +25,21 @@ def assemble(methods: Mapping[str, Method]) -> tuple[Model, dict[str, Array]]:
     table = _Weights()
     numbers = {name: [table.add(x, name) for x in m.weights] for name, m in methods.items()}
     state = {numbers[name][n] for name, method in methods.items() for n in method.changed}
+    imported, obstacles = {}, [x for method in methods.values() for x in method.obstacles]
+    for position, (name, method) in enumerate(methods.items()):
+        own_state = {n for n, number in enumerate(numbers[name]) if number in state}
+        try:
+            imported[name] = import_method(
+                method, own_state, True, f"e{position}s" if position else "s"
+            )
+        except NeedsPyTorchError as error:
+            obstacles += of_operators(error.reasons)
+        except UnsupportedError as error:
+            obstacles.append(Obstacle(str(error), ""))
+    refuse(obstacles)
     entries = [
-        _exported_entry(name, method, position, numbers[name], state, table)
-        for position, (name, method) in enumerate(methods.items())
+        _exported_entry(name, method, imported[name], numbers[name], table)
+        for name, method in methods.items()
     ]
     read = {
         entry.weights.get(name)
@@ -82,10 +95,8 @@ def checking_entry(name: str, method: Method, imported: Imported) -> Entry:
 
 
 def _exported_entry(
-    name: str, method: Method, position: int, numbers: list[int], state: set[int], table: _Weights
+    name: str, method: Method, imported: Imported, numbers: list[int], table: _Weights
 ) -> Entry:
-    own_state = {n for n, number in enumerate(numbers) if number in state}
-    imported = import_method(method, own_state, True, f"e{position}s" if position else "s")
     host, sdfg = imported.host, imported.sdfg
 
     # Constants that only decomposing has made come after the arguments.

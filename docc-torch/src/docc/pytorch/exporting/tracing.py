@@ -7,6 +7,7 @@ the importer with the same operators.
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from docc.pytorch.capture.compiled_modules import inner_name
 from docc.pytorch.capture.overlap import spans_meet
 from docc.pytorch.exporting.empty import sizes_that_may_be_zero
 from docc.pytorch.exporting.guards import conditions
+from docc.pytorch.exporting.obstacles import Obstacle, refuse
 from docc.pytorch.exporting.programs import warn_of_fixed_sizes
 from docc.pytorch.exporting.size_one import size_oblivious
 from docc.pytorch.exporting.sizes import DynamicSizes, solved
@@ -54,6 +56,8 @@ class Method:
     results: list[type]
     """The type of each of the program's results."""
     conditions: list[sympy.Basic]
+    obstacles: list[Obstacle]
+    """All but the operators that need PyTorch. The method is of no use unless there are none."""
 
 
 def trace_method(
@@ -62,11 +66,10 @@ def trace_method(
     """Inputs are row-major. So are the weights, unless it `keeps_strides`."""
     inputs, weights = inputs_of(program), weights_of(program)
     sources = inputs + weights
-    for source in sources:
-        if source.example.dtype not in DTYPES or source.example.layout is not torch.strided:
-            kind = f"{source.example.dtype}, {source.example.layout}"
-            raise UnsupportedError(f"docc cannot hold {source.names[0]!r}, which is {kind}")
-    _refuse_reading_storage(program, sources)
+    obstacles = [*_unknown_types(program, sources)]
+    if any(source.example.layout is not torch.strided for source in sources):
+        refuse(obstacles)
+    obstacles += _reads_of_storage(program, sources)
     with size_oblivious():
         sizes = DynamicSizes(program, inputs, sizes_that_may_be_zero(program))
         fakes = [sizes.fake(x.example) for x in inputs]
@@ -74,7 +77,9 @@ def trace_method(
             sizes.fake(x.example, x.example.stride() if keeps_strides else None) for x in weights
         ]
         aten, changed, results = _decompose(program, sources, fakes, sizes)
-        _check_changes(program, [sources[position] for position in changed], weights)
+        obstacles += _impossible_changes(
+            program, [sources[position] for position in changed], weights
+        )
         asserted = list(_take_size_assertions(aten, sizes))
         facts = [*conditions(program, module, inputs, sizes), *asserted]
     warn_of_fixed_sizes(
@@ -84,11 +89,29 @@ def trace_method(
             if isinstance(fact, sympy.Eq) and fact.lhs.is_Symbol and fact.rhs.is_Integer
         ]
     )
-    positions = [position - len(inputs) for position in changed]
-    return Method(program, module, inputs, weights, sizes, aten, positions, results, facts)
+    positions = [position - len(inputs) for position in changed if position >= len(inputs)]
+    return Method(
+        program, module, inputs, weights, sizes, aten, positions, results, facts, obstacles
+    )
 
 
-def _refuse_reading_storage(program: ExportedProgram, sources: Sequence[Source]) -> None:
+def _users(program: ExportedProgram, source: Source) -> list[fx.Node]:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return [user for position in source.placeholders for user in placeholders[position].users]
+
+
+def _unknown_types(program: ExportedProgram, sources: Sequence[Source]) -> Iterator[Obstacle]:
+    for source in sources:
+        if source.example.dtype not in DTYPES or source.example.layout is not torch.strided:
+            kind = f"{source.example.dtype}, {source.example.layout}"
+            yield Obstacle(
+                f"docc cannot hold {source.names[0]!r}, which is {kind}",
+                "Make it a dense tensor of floats, integers or bools.",
+                next(iter(_users(program, source)), None),
+            )
+
+
+def _reads_of_storage(program: ExportedProgram, sources: Sequence[Source]) -> Iterator[Obstacle]:
     """An export gets each tensor without its storage, so `as_strided` must not depend on that."""
     placeholders = program.graph.find_nodes(op="placeholder")
     views = {
@@ -100,9 +123,11 @@ def _refuse_reading_storage(program: ExportedProgram, sources: Sequence[Source])
     for node in program.graph.nodes:
         if node.args and isinstance(base := node.args[0], fx.Node) and base in views:
             if str(node.target).startswith("aten.as_strided"):
-                raise UnsupportedError(
+                yield Obstacle(
                     f"{node.target} reads the storage of {views[base]!r}, which has an offset or "
-                    "gaps there. Export with a .clone() of it."
+                    "gaps there",
+                    "Export with a .clone() of it.",
+                    node,
                 )
             if node.target is operator.getitem or getattr(node.target, "is_view", False):
                 views[node] = views[base]
@@ -138,12 +163,15 @@ def _decompose(
     placeholders = program.graph.find_nodes(op="placeholder")
     by_node = {placeholders[p].name: n for n, x in enumerate(sources) for p in x.placeholders}
     kinds: list[type] = []
+    interpreter = fx.Interpreter(program.graph_module)
 
     class Flat(torch.nn.Module):
         def forward(self, *given: Any) -> tuple[torch.Tensor, ...]:
             tensors = [_as_traced(x, s.example) for x, s in zip(given, sources, strict=False)]
-            with GuardedSlices():
-                values = program.graph_module(*graph_arguments(program, sources, tensors))
+            arguments = graph_arguments(program, sources, tensors)
+            # Through an interpreter, each new node gets the module and the line of its source.
+            with GuardedSlices(), fx.traceback.preserve_node_meta():
+                values = interpreter.run(*arguments, enable_io_processing=False)
             results, updates = [], []
             for spec, value in zip(specs, values, strict=True):
                 if spec.kind is OutputKind.USER_OUTPUT:
@@ -183,28 +211,33 @@ def _as_tensor(result: Any) -> torch.Tensor:
     return torch.scalar_tensor(result, dtype=getattr(torch, dtype_of(result).name))
 
 
-def _check_changes(
+def _impossible_changes(
     program: ExportedProgram, changed: Sequence[Source], weights: Sequence[Source]
-) -> None:
-    placeholders = program.graph.find_nodes(op="placeholder")
+) -> Iterator[Obstacle]:
     for source in changed:
-        name, value = source.names[0], source.value
+        name, value, users = source.names[0], source.value, _users(program, source)
+        norm = next((x for x in users if re.search("(batch|instance)_norm", str(x.target))), None)
+        writer = next(filter(fx.Node.is_impure, users), next(iter(users), None))
         if value is None:
-            raise UnsupportedError(
-                f"the model changes its input {name!r}, which only torch.compile can do. Make that "
-                "a buffer, or let the model return the new values."
+            yield Obstacle(
+                f"the model changes its input {name!r}, which only torch.compile can do",
+                "Make that a buffer, or let the model return the new values.",
+                writer,
             )
-        users = [str(user.target) for n in source.placeholders for user in placeholders[n].users]
-        if any("batch_norm" in user or "instance_norm" in user for user in users):
-            raise UnsupportedError(
-                f"a norm is in training mode, and changes {name!r}. Call .eval()."
+        elif norm:
+            yield Obstacle(
+                "a norm is in training mode, and changes its running statistics",
+                "Call .eval() on the model.",
+                norm,
             )
-        for other in weights:
-            if other is not source and _overlap(value, other.example):
-                raise UnsupportedError(
-                    f"the model changes {name!r}, which shares memory with {other.names[0]!r}. "
-                    "Keep one buffer, and take views of it in the method."
-                )
+        elif other := next(
+            (x for x in weights if x is not source and _overlap(value, x.example)), None
+        ):
+            yield Obstacle(
+                f"the model changes {name!r}, which shares memory with {other.names[0]!r}",
+                "Keep one buffer, and take views of it in the method.",
+                writer,
+            )
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

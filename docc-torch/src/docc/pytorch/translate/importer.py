@@ -19,6 +19,12 @@ from docc.sdfg import SDFG, Container, Graph, Role
 from docc.sdfg.symbolic import Symbol
 
 
+class NeedsPyTorchError(UnsupportedError):
+    def __init__(self, message: str, reasons: Mapping[fx.Node, str]) -> None:
+        super().__init__(message)
+        self.reasons = reasons
+
+
 @dataclass(frozen=True)
 class Imported:
     sdfg: SDFG
@@ -51,7 +57,7 @@ def import_graph(
     of the outputs that alias nothing in eager mode to fake tensors with eager's strides; by default
     the graph itself is asked. `changes` maps the position of each output that is an argument's new
     value to that argument's. A `standalone` graph runs without Python: each output is a row-major
-    container, and operators that need PyTorch raise an UnsupportedError that names them all.
+    container, and operators that need PyTorch raise an error that names them all.
     """
     placeholders = module.graph.find_nodes(op="placeholder")
     arguments = [fake(node) for node in placeholders]
@@ -135,7 +141,7 @@ def _result(scope: Scope, output: Any, fresh: torch.Tensor | None, old: Containe
 def _return_containers(scope: Scope, outputs: Sequence[Any]) -> None:
     if scope.host.fallbacks:
         needed = Imported(scope.finish(), scope.host, {}).describe_fallbacks()
-        raise UnsupportedError(f"these operators need PyTorch to run: {needed}")
+        raise NeedsPyTorchError(f"these operators need PyTorch to run: {needed}", scope.refused)
     for position, output in enumerate(outputs):
         if not isinstance(fake(output), torch.Tensor) or scope.values[output] is OPAQUE:
             raise UnsupportedError(f"output {position} is no tensor that docc can hold: {output}")

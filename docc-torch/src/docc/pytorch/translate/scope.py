@@ -84,10 +84,13 @@ class Scope:
         self.slots: dict[fx.Node, Slot] = {}
         self.constants: dict[int, tuple[Slot, Any]] = {}
         """Both sides of each tensor attribute, by its `id`."""
-        self._fallen_back: set[fx.Node] = set()
+        self.refused: dict[fx.Node, str] = {}
+        """Why each operator that is left to PyTorch is, in nested graphs too."""
 
     def nested(self, name: str) -> Scope:
-        return Scope(Graph(f"{self.graph.name}_{name}"), self.sizes, self.host)
+        inner = Scope(Graph(f"{self.graph.name}_{name}"), self.sizes, self.host)
+        inner.refused = self.refused
+        return inner
 
     def constants_in(self, *modules: fx.GraphModule) -> dict[int, tuple[Slot, Any]]:
         return {id(tensor): self.constants[id(tensor)] for tensor in constants_of(*modules)}
@@ -237,7 +240,6 @@ class Scope:
     def _fall_back(self, node: fx.Node, reason: str) -> None:
         handover, value = Handover(), fake(node)
         self._replay(node, handover, Role.TRANSIENT)
-        self._fallen_back.add(node)
         several = isinstance(value, list | tuple)
         returned: list[tuple[int, Container]] = []
         results = []
@@ -249,6 +251,7 @@ class Scope:
         self.values[node] = results if several else results[0]
         name, index = operator_name(node), len(self.host.fallbacks)
         reason = reason.removeprefix(f"{name}: ").replace(name, "it")
+        self.refused[node] = reason
         self.host.fallbacks.append(Fallback(name, reason, handover, returned))
         reads = tuple(container.name for _, container in handover.received)
         self.graph.add(Extern(reads, (), name, index))
@@ -293,7 +296,7 @@ class Scope:
         return slot
 
     def comes_from_pytorch(self, node: fx.Node) -> bool:
-        return _producer(node) in self._fallen_back
+        return _producer(node) in self.refused
 
     def _replay(self, node: fx.Node, handover: Handover, role: Role) -> None:
         assert callable(node.target)
