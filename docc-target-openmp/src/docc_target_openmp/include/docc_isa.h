@@ -29,6 +29,13 @@ typedef int8_t docc_half_line __attribute__((vector_size(DOCC_VECTOR_BYTES / 2),
 #define docc_int16_nibbles(words, n) ((docc_words)((docc_shorts)(words) << (12 - 4 * (n)) >> 12))
 #define docc_int8_nibbles(words, n) ((docc_words)((docc_bytes)(words) << (4 - 4 * (n)) >> 4))
 
+/* GCC would widen each half of the vector by itself, and join the two. */
+#if defined __AVX2__ && !defined __clang__
+#undef DOCC_WIDEN
+#define DOCC_WIDEN(lanes, x) ({ docc_uint32x##lanes wide; \
+  __asm__("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(x)); (docc_float32x##lanes)(wide << 16); })
+#endif
+
 /* Subnormal numbers count as zero. */
 #define docc_paired_line docc_line
 #define docc_paired(a, b, sums) \
