@@ -9,7 +9,7 @@ from docc.compiler import compile_sdfg
 from docc.ops import activations, convolution, products, views
 from docc.passes.quantize import quantize_products
 from docc.plugins import find_target
-from docc.sdfg import interpret
+from docc.sdfg import Library, interpret
 from docc.sdfg.dtypes import bfloat16, float32, int8, int32
 from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
 from docc.testing import assert_matches_interpreter, harness, random_inputs
@@ -110,3 +110,11 @@ def test_int4_layers_that_have_no_whole_groups_get_int8(program, machine):
     sdfg = quantize_products(program.sdfg, "int4")
     listing = assert_matches_interpreter(sdfg, program.target, threads=[2]).sdfg
     assert (listing.count("TiledInt4Matmul"), listing.count("TiledMatmul")) == (1, 1)
+
+
+def test_the_product_that_scores_a_vocabulary_keeps_int8(program):
+    for depth in (64, 4096):
+        program.output(products.linear(program.input(1, depth), program.parameter(20_000, depth)))
+    nodes = quantize_products(program.sdfg, "int4").body
+    kinds = [type(node.operation) for node in nodes if isinstance(node, Library)]
+    assert kinds == [IntegerProduct, GroupedMatmul]

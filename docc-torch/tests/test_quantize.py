@@ -6,7 +6,7 @@ from torch import nn
 
 import docc.pytorch
 from docc.cli import main
-from docc.errors import OptionError
+from docc.errors import InputError, OptionError
 from docc.runtime import GraphExecutor
 
 ERRORS = {"bf16": (5e-4, 6e-3), "int8": (2e-3, 2e-2), "int4": (4e-2, 0.13)}
@@ -80,3 +80,75 @@ def test_an_unknown_mode_is_refused(mode, tmp_path):
         docc.pytorch.compile(model, (x,), quantize=mode)
     with pytest.raises(OptionError, match="quantize must be"):
         docc.pytorch.export(model, (x,), tmp_path / "m", quantize=mode)
+
+
+def exported(path, model, x, **options):
+    run = GraphExecutor(docc.pytorch.export(model, (x,), path, quantize="int8", **options), "cpu")
+    return run, lambda x: torch.as_tensor(run(x.numpy())[0])
+
+
+@torch.no_grad()
+def test_calibration_sets_outliers_apart_and_outlives_new_weights(tmp_path, caplog):
+    model, gains = perceptron(), torch.ones(64)
+    gains[7] = 60
+    data, x = torch.randn(20 * 9, 64) * gains, torch.randn(9, 64) * gains
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(data), batch_size=9)
+    run, fixed = exported(tmp_path / "fixed", model, x, calibration=loader)
+    assert "from floating point, on 8 of the samples" in caplog.text
+    assert error(fixed(x), model(x)) < 0.04
+    steps = run.params["docc.steps0"]
+    assert steps[7] > 3 * steps[0] == 3 * steps[8]
+
+    model[2].weight.neg_()
+    run.load_params({name: weight.numpy() for name, weight in model.state_dict().items()})
+    assert error(fixed(x), model(x)) < 0.04
+    steps = run.params["docc.steps0"]
+    assert steps[7] > 3 * steps[0] == 3 * steps[8]
+
+
+@torch.no_grad()
+def test_calibrated_values_saturate_but_nan_and_infinity_show(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Conv1d(8, 5, 3, padding=1), torch.rand(6, 8, 4) * 2 - 1
+    sample = x.clone()
+    sample[0], sample[1] = 1, -1
+    _, fixed = exported(tmp_path / "m", model, x, calibration=iter([(sample,)]))
+    x[0, 0, 0], x[1, 7, 3], x[2, 1], x[3, 2], x[4] = torch.nan, -torch.inf, 3e38, -1e10, x[4] * 3
+    assert fixed(x)[:2].isnan().all()
+    assert error(fixed(x)[2:], model(x[2:].clamp(-1, 1))) < 0.01
+
+
+@torch.no_grad()
+def test_excluded_modules_stay_exact(tmp_path):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.head2 = perceptron(), perceptron()
+
+        def forward(self, x):
+            return torch.stack([self.head(x), self.head2(x)])
+
+    model, x = Branches(), torch.randn(9, 64)
+    _, run = exported(tmp_path / "m", model, x, exclude=["head"], calibration=[{"x": x}])
+    kept, rounded = map(error, run(x), model(x))
+    assert kept < 1e-5 < 1e-3 < rounded < 0.03
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"calibration": []}, OptionError, "calibration is empty"),
+        ({"calibration": 3}, OptionError, "calibration must give samples"),
+        ({"calibration": [], "quantize": "int4"}, OptionError, 'needs quantize="int8"'),
+        ({"calibration": [torch.ones(1, 64), torch.ones(1, 63)]}, InputError, "sample 1: .*63"),
+        ({"calibration": [torch.full((1, 64), torch.nan)]}, InputError, "sample 0 .* NaN"),
+        ({"exclude": ["hed"]}, OptionError, "'hed', but no module"),
+        ({"exclude": "0"}, OptionError, "must be a list"),
+        ({"exclude": ["0"], "quantize": None}, OptionError, "quantize is None"),
+    ],
+)
+def test_bad_calibration_and_exclusion_are_refused(options, kind, message, tmp_path):
+    options = {"quantize": "int8", **options}
+    with pytest.raises(kind, match=message):
+        docc.pytorch.export(perceptron(), (torch.ones(1, 64),), tmp_path / "m", **options)
+    assert not (tmp_path / "m").exists()

@@ -7,8 +7,9 @@ from docc.compiler import Options, compile_sdfg
 from docc.gpu import Rounding
 from docc.gpu.planning.plans import tilings
 from docc.ops import Tensor, activations, convolution, products, recurrence, views
+from docc.passes.quantize import quantize_products
 from docc.sdfg.dtypes import bfloat16, boolean, float16, float32, float64, int32
-from docc.testing import execute, random_inputs
+from docc.testing import assert_matches_interpreter, execute, random_inputs
 
 CHANNELS_LAST = [0, 2, 3, 1]
 
@@ -144,3 +145,11 @@ def test_a_recurrent_layer(program):
     history, last = recurrence.layer("lstm", x, states, weights, backward=True)
     program.output(history, *last)
     program.check()
+
+
+def test_quantized_layers(program):
+    """The convolution gets int8 weights."""
+    program.output(products.linear(program.input(3, 64), program.parameter(5, 64)))
+    image, weight = program.input(2, 8, 4, 3), program.parameter(4, 8, 2, 2)
+    program.output(convolution.conv(image, weight, padding=1))
+    assert_matches_interpreter(quantize_products(program.sdfg, "int4"), program.target, threads=[1])

@@ -53,9 +53,7 @@ class Weights:
     totals: Field
 
 
-def round_activations(
-    graph: Graph, x: Field, rank: int, padding: Sequence[int] = ()
-) -> Activations:
+def round_activations(graph: Graph, x: Field, rank: int, padding: Sequence[int]) -> Activations:
     """To all 256 values of int8, with a step for each index of the first `rank` axes.
 
     The range always holds 0.0 exactly, since ReLU and padding make so many of them.
@@ -70,13 +68,34 @@ def round_activations(
     both = graph.store(Field.of((*x.shape[:rank], 2), step_or_zero))
     steps = Field.of(x.shape[:rank], lambda *at: both.at(*at, 0))
     zeros = Field.of(x.shape[:rank], lambda *at: cast(both.at(*at, 1), int32))
-    source = _padded(x, [0] * (len(x.shape) - len(padding)) + [*padding])
+    source = _padded(x, padding)
 
     def integer(*at: Size) -> Expr:
         units = _units(source.at(*at), steps.at(*at[:rank]))
         return _clamped(units + zeros.at(*at[:rank]), -128, 127)
 
     return Activations(graph.store(Field.of(source.shape, integer)).field, steps, zeros)
+
+
+def round_to_fixed_steps(
+    graph: Graph, x: Field, rank: int, padding: Sequence[int], steps: Field, zero: Field
+) -> Activations:
+    """With a given step for each index of axis `rank`, which the caller moves into the weights.
+
+    What is out of range saturates. The steps of the result are 1, or NaN for a row that has one.
+    """
+
+    def one(*at: Size) -> Expr:
+        return 1 + _over_rest("add", x, at, lambda value: widen(value) * 0)
+
+    def integer(*at: Size) -> Expr:
+        units = op("rint", widen(source.at(*at)) * inverses.at(at[rank])) + zero.value
+        return cast(op("min", op("max", units, -128), 127), int8)
+
+    source, inverses = _padded(x, padding), graph.pack(Field(steps.axes, 1 / steps.value))
+    ones = graph.store(Field.of(x.shape[:rank], one)).field
+    zeros = Field(ones.axes, cast(zero.value, int32))
+    return Activations(graph.store(Field.of(source.shape, integer)).field, ones, zeros)
 
 
 def round_weights(graph: Graph, weight: Field, rank: int) -> Weights:
@@ -159,7 +178,10 @@ def _symmetric_steps(graph: Graph, x: Field, rank: int) -> Field:
     return graph.pack(Field.of(x.shape[:rank], step))
 
 
-def _padded(x: Field, padding: Sequence[int]) -> Field:
+def _padded(x: Field, last: Sequence[int]) -> Field:
+    """With so many zeros at both ends of each of the last axes."""
+    padding = [0] * (len(x.shape) - len(last)) + [*last]
+
     def element(*at: Size) -> Expr:
         place = [i - pad for i, pad in zip(at, padding, strict=True)]
         sides = zip(place, x.shape, padding, strict=True)

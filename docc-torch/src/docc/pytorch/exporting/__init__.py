@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,8 @@ def export(
     math: str = "fast",
     tune: bool = False,
     quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    exclude: Sequence[str] = (),
 ) -> Path:
     """Compile `model` into the folder `path`, for `GraphExecutor`, C and C++.
 
@@ -42,15 +44,22 @@ def export(
 
     `entries` exports several methods, each with its example inputs. `dynamic_shapes` then has an
     item for each method that needs one. Buffers that a method changes become state.
+
+    `quantize` is "bf16", "int8" or "int4", and leaves alone the modules that `exclude` names. With
+    "int8", `calibration` gives samples of the inputs, from which the activations' steps are fixed.
     """
     # Whoever only uses torch.compile does not wait for these, nor need safetensors.
     from docc import exporter
+    from docc.pytorch.exporting import precision
     from docc.pytorch.exporting.assembling import assemble
     from docc.pytorch.exporting.programs import trace_program
     from docc.pytorch.exporting.tracing import trace_method
 
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
     chosen, options = [plugins.find_target(name) for name in names], Options(math, tune, quantize)
+    precision.check_arguments(quantize, calibration, exclude)
+    if calibration is not None and entries is not None:
+        raise OptionError("calibration works for one method only, and so not with entries")
     exporter.check_destination(path)
     with torch.no_grad():
         if entries is not None:
@@ -66,6 +75,10 @@ def export(
         else:
             raise OptionError("give dynamic_shapes to the torch.export that makes the program")
         described, weights = assemble(methods)
+    if exclude:
+        described = precision.excluding(described, exclude)
+    if calibration is not None:
+        described, weights = precision.calibrated(described, weights, calibration, options)
     bundle, _ = exporter.compile_bundle(described, chosen, options)
     exporter.write_folder(path, bundle, weights)
     return Path(path)
