@@ -17,7 +17,8 @@ def resized(x):
 
 CASES = {
     "winograd": (lambda: nn.Conv2d(32, 32, 3, padding=1), (1, 32, 28, 28), (0, 3, 9, 9)),
-    "joined groups": (lambda: nn.Conv2d(16, 16, 3, groups=8), (1, 16, 9, 9), (0, 3, 4, 4)),
+    "narrow groups": (lambda: nn.Conv2d(16, 16, 3, groups=8), (1, 16, 9, 9), (0, 3, 4, 4)),
+    "joined groups": (lambda: nn.Conv2d(24, 16, 3, groups=8), (1, 24, 9, 9), (0, 3, 4, 4)),
     "transposed": (lambda: nn.ConvTranspose2d(8, 8, 3, 2, groups=2), (1, 8, 9, 9), (0, 3, 4, 4)),
     "causal attention": (lambda: causal, (1, 1, 600, 16), (0, 0, 515, 3)),
     "resize of one axis": (lambda: resized, (1, 2, 9, 9), (0, 1, 4, 4)),

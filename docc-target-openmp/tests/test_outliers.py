@@ -102,17 +102,19 @@ def test_ordinary_activations_are_not_convolved_directly(program, monkeypatch, m
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_joined_groups_keep_an_outlier_to_its_group(program, seed):
-    for dtype, columns in [(float32, 2), (float32, 1), (bfloat16, 2)]:
-        x = program.input(16, 16, 5, 5, dtype=dtype)
-        weight = program.parameter(8 * columns, 2, 3, 3, dtype=dtype)
+@pytest.mark.parametrize(("kernel", "channels"), [("JoinedGroups", 3), ("Depthwise", 2)])
+def test_an_outlier_stays_in_its_group(program, seed, kernel, channels):
+    fewest = 1 if kernel == "JoinedGroups" else channels
+    for dtype, columns in [(float32, 2), (float32, fewest), (bfloat16, 2)]:
+        x = program.input(8 * channels, 8 * channels, 5, 5, dtype=dtype)
+        weight = program.parameter(8 * columns, channels, 3, 3, dtype=dtype)
         program.output(convolution.conv(x, weight, padding=1, groups=8))
     compiled = compile_sdfg(program.sdfg, program.target)
-    assert compiled.sdfg.count("JoinedGroups") == 3
+    assert compiled.sdfg.count(kernel) == 3
     for value in (np.nan, np.inf):
         inputs = random_inputs(program.sdfg)
         for image in inputs[::2]:
-            image[np.arange(16), np.arange(16), 1, 2] = value
+            image[np.arange(8 * channels), np.arange(8 * channels), 1, 2] = value
         assert_right_everywhere(program, compiled, inputs)
 
 

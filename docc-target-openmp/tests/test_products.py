@@ -97,6 +97,27 @@ def test_depthwise_convolution(program, seed):
 
 
 @pytest.mark.parametrize("seed", range(5))
+def test_narrow_groups(program, seed, monkeypatch):
+    insist_on(monkeypatch, "narrow groups")
+    random = Random(seed)
+    for width, groups in [(2, 11), (4, 67), (8, 3), (16, 2)]:
+        rank = random.choice([1, 2, 2, 3]) if groups < 50 else 1
+        window = [random.choice([1, 3, 4, 5][: 6 - rank]) for _ in range(rank)]
+        dtype = random.choice(DTYPES if width < 16 else [float32, float64])
+        settings = {"dtype": dtype, **random_steps(random)}
+        add_conv(program, random, width * groups, width * groups, groups, window, **settings)
+    assert program.check().count("Depthwise") == 4
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_the_last_block_of_a_depthwise_convolution_may_be_part_of_a_vector(program, seed):
+    channels = 64 * 256 + 1
+    x, weight = program.input(1, channels, 3), program.parameter(channels, 1, 2)
+    program.output(convolution.conv(x, weight, groups=channels))
+    assert "Depthwise" in program.check()
+
+
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("m", [2, 4])
 def test_winograd(program, seed, m, monkeypatch):
     insist_on(monkeypatch, f"winograd {m}")

@@ -1,4 +1,4 @@
-"""The plans for a convolution: direct, with joined groups, depthwise, or by Winograd."""
+"""The plans for a convolution: direct, depthwise, in narrow or joined groups, or by Winograd."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from docc.sdfg.dtypes import float32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Library, axes_of, positions
 from docc.sdfg.operations import Conv
-from docc.sdfg.scalar import Expr, all_of, equal, guarded, widen, within
+from docc.sdfg.scalar import Expr, all_of, equal, guarded, within
 from docc.sdfg.symbolic import Size, ceil_div, hint, span, volume
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.microkernel import tiles_for
-from docc_target_openmp.kernels.depthwise import WIDEST_WINDOW, Depthwise
+from docc_target_openmp.kernels.depthwise import WIDEST_WINDOW, Depthwise, by_vector
 from docc_target_openmp.kernels.gemm import JoinedGroups, TiledMatmul
 from docc_target_openmp.kernels.winograd.kernel import Winograd
 from docc_target_openmp.kernels.winograd.outliers import channel_gains
@@ -31,14 +31,21 @@ from docc_target_openmp.planning.packing import (
 
 _BYTES_PER_CYCLE = 4
 """What one core reads from memory while the others do the same."""
+_WIDEST_GROUP = 24
+"""In channels, for the depthwise kernel. Wider groups fill the product's tile well."""
 
 
 def convolution_plans(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
-    channels = site.node.operands[1].shape[1]
+    weight = site.node.operands[1]
+    channels = weight.shape[1]
+    in_strips = _suits_depthwise(weight, conv, cpu)
     if conv.groups > 1 and channels == 1:
-        yield from _depthwise(site, conv, cpu)
+        if in_strips:
+            yield Plan("depthwise", 0, partial(_add_depthwise, site.node, conv, cpu))
+        else:
+            yield Plan("channels last", 0, partial(_add_expanded, site.node, conv))
     elif span(channels)[0] >= 1:
-        yield from _joined_groups(site, conv, cpu)
+        yield from (_narrow_groups if in_strips else _joined_groups)(site, conv, cpu)
         yield from _direct(site, conv, cpu)
         yield from _winograd(site, conv, cpu)
 
@@ -89,27 +96,40 @@ def _joined_groups(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
     yield Plan(f"joined groups {tile}", 0, apply)
 
 
-def _depthwise(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
-    node, (image, weight) = site.node, site.node.operands
-    filters, _, *window = weight.shape
+def _suits_depthwise(weight: Field, conv: Conv, cpu: Cpu) -> bool:
+    if not all(isinstance(extent, int) for extent in weight.shape):
+        return False
+    (filters, group, *window), lanes = map(hint, weight.shape), cpu.lanes(weight.dtype)
+    is_narrow = group <= _WIDEST_GROUP and (lanes % group == 0 or group % lanes == 0)
+    is_square = conv.groups > 1 and filters == conv.groups * group
+    return is_square and is_narrow and filters >= lanes and window[-1] <= WIDEST_WINDOW
 
-    def tiled(graph: Graph) -> None:
-        taps = Field.of((*window, filters), lambda *at: widen(weight.at(at[-1], 0, *at[:-1])))
-        operands = with_contiguous_rows(graph, channels_last(image)), graph.pack(taps)
-        graph.add(replace(_by_pixel(node), operation=Depthwise(conv), operands=operands))
 
-    def expanded(graph: Graph) -> None:
-        """The reference expansion vectorises well once the channels are innermost in memory."""
-        source = with_contiguous_rows(graph, image, conv.preferred_order(len(node.shape)))
-        taps = pack(graph, weight, [*range(1, len(weight.shape)), 0])
-        graph.expand(replace(node, operands=(source, taps)))
+def _narrow_groups(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
+    node, weight = site.node, site.node.operands[1]
+    group, lanes = hint(weight.shape[1]), cpu.lanes(weight.dtype)
+    if group >= lanes and tile_choices(site, cpu, group, group)[0].dot:
+        return  # The direct product then does two multiply-adds in each lane.
+    # These are shares of the FMA peak, as a tile's are. Windows that overlap share their loads.
+    overlaps = conv.dilation[-1] == 1 and hint(weight.shape[-1]) > conv.stride[-1]
+    cycles = hint(node.products) / lanes / (0.95 if overlaps else 0.65)
+    cost = _overlapped(cycles, hint(volume(weight.shape)) * weight.dtype.arithmetic.bytes)
+    yield Plan("narrow groups", cost, partial(_add_depthwise, node, conv, cpu))
 
-    is_static = all(isinstance(extent, int) for extent in weight.shape)
-    fits = hint(filters) >= cpu.lanes(weight.dtype) and hint(window[-1]) <= WIDEST_WINDOW
-    if is_static and fits and filters == conv.groups:
-        yield Plan("depthwise", 0, tiled)
-    else:
-        yield Plan("channels last", 0, expanded)
+
+def _add_depthwise(node: Library, conv: Conv, cpu: Cpu, graph: Graph) -> None:
+    image, weight = node.operands
+    taps = graph.pack(by_vector(weight, cpu.lanes(weight.dtype)))
+    operands = with_contiguous_rows(graph, channels_last(image)), taps
+    graph.add(replace(_by_pixel(node), operation=Depthwise(conv), operands=operands))
+
+
+def _add_expanded(node: Library, conv: Conv, graph: Graph) -> None:
+    """The reference expansion vectorises well once the channels are innermost in memory."""
+    image, weight = node.operands
+    source = with_contiguous_rows(graph, image, conv.preferred_order(len(node.shape)))
+    taps = pack(graph, weight, [*range(1, len(weight.shape)), 0])
+    graph.expand(replace(node, operands=(source, taps)))
 
 
 def _by_pixel(node: Library) -> Library:

@@ -13,12 +13,15 @@
 #define DOCC_UNROLLED _Pragma("clang loop unroll(full)")
 #define DOCC_ROUTINE __attribute__((noinline))
 #define docc_fma_vector(a, b, c) ({ _Pragma("clang fp contract(fast)") (a) * (b) + (c); })
+#define docc_shuffle(x, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
 #else
 #define DOCC_SIMD _Pragma("GCC ivdep")
 #define DOCC_ROLLED _Pragma("GCC unroll 1")
 #define DOCC_UNROLLED _Pragma("GCC unroll 64")
 #define DOCC_ROUTINE __attribute__((noinline, optimize("fp-contract=fast")))
 #define docc_fma_vector(a, b, c) ((a) * (b) + (c))
+#define docc_shuffle(x, ...) \
+  __builtin_shuffle(x, __builtin_convertvector((__typeof__(x)){__VA_ARGS__}, __typeof__((x) < (x))))
 #endif
 
 #define DOCC_VECTOR(name, T, lanes) \
