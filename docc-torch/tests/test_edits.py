@@ -1,5 +1,7 @@
 """The very next call sees an edit of one weight, by any route. Unchanged weights cost nothing."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -115,8 +117,8 @@ def test_each_graph_learns_of_an_edit_that_another_has_seen_first(compiled):
 def test_unchanged_weights_are_not_read(compiled, hashed, tmp_path, place):
     place(layer := nn.Linear(96, 96), tmp_path)
     function = compiled(layer)
-    function.check(X)
     state = layer.state_dict()
+    function.check(X)
     layer.weight.data[41, 50] = 3
     function.check(X)
     hashed.clear()
@@ -135,6 +137,34 @@ def test_the_speed_returns_when_an_array_is_gone(compiled, hashed):
     hashed.clear()
     function.check(X)
     assert not hashed
+
+
+def test_a_weight_whose_storage_is_freed_and_brought_back(compiled):
+    function = compiled(layer := nn.Linear(96, 96))
+    for _ in range(2):
+        function.check(X)
+        storage, values = layer.weight.untyped_storage(), torch.randn(96, 96) / 10
+        storage.resize_(0), storage.resize_(values.nbytes)
+        layer.weight.copy_(values)
+
+
+def test_memory_stays_valid_if_another_thread_writes_while_it_is_marked(compiled, monkeypatch):
+    function, clone = compiled(layer := nn.Linear(96, 96, bias=False)), torch._lazy_clone
+    first, values = changes.address(layer.weight), layer.weight.numpy(force=True).tobytes()
+
+    def interrupted(tensor):
+        twin = clone(tensor)
+        layer.weight[41, 50] = 3
+        return twin
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "_lazy_clone", interrupted)
+        torch.testing.assert_close(function(X), layer(X))
+    former = changes._watches[layer.weight.untyped_storage()].former
+    assert former.data_ptr() == first != changes.address(layer.weight)
+    assert ctypes.string_at(first, len(values)) == values
+    layer.weight.data[41, 51] = 3
+    function.check(X)
 
 
 def test_explain_names_weights_that_each_call_reads():

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import types
 
 import numpy as np
 import pytest
@@ -246,3 +247,84 @@ def test_buffers_that_overlap_cannot_be_state(tmp_path):
 def test_wrong_entries_are_named(tmp_path, inputs, options, message):
     with pytest.raises(OptionError, match=message):
         exported(Memory(), inputs, tmp_path, **options)
+
+
+def stateful(methods, **attributes):
+    """A module with these attributes, and a method `name(self, x)` for each text."""
+    scope = {}
+    for name, text in methods.items():
+        exec(f"def {name}(self, x): {text}", scope)
+    model = type("Stateful", (nn.Module,), {name: scope[name] for name in methods})()
+    for name, value in attributes.items():
+        setattr(model, name, value)
+    return model
+
+
+def zeros():
+    return nn.Buffer(torch.zeros(2))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "old = self.a; self.a = self.a + x; return old",
+        "step = x - self.a; self.a = x; return step",
+        "self.a, self.b = self.b + x, self.a; return self.a + 10 * self.b",
+        "self.calls += 1; self.seen.append(1); self.last = None; return self.a.add_(x) * 1",
+    ],
+)
+def test_buffers_that_are_bound_anew_and_attributes_that_do_not_matter(tmp_path, text):
+    model = stateful({"forward": text}, a=zeros(), b=zeros(), calls=0, seen=[])
+    twin, run = copy.deepcopy(model), exported(model, torch.ones(2), tmp_path)
+    assert not model.a.any() and not model.b.any()
+    fast = docc.pytorch.compile(model, torch.ones(2))
+    for x in torch.randn(3, 2):
+        wanted = twin(x)
+        torch.testing.assert_close((run(x)[0], fast(x)), (wanted, wanted))
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("self.a[self.at] = x[0]; self.at += 1; return self.a.sum()", "state in Python, in at"),
+        ("self.h = x * 1 if self.h is None else self.h + x; return self.h", "in Python, in h"),
+        ("self.plain = self.plain + x; return self.plain", "in Python, in plain"),
+        ("self.a.data = self.a + x; return self.a * 1", r"assigns to a\.data"),
+        ("self.tied = self.tied + x; return self.b * 1", "has a second name"),
+        ("self.a.unfold(0, 1, 2)[:] = x[0]; return self.a * 1", "write through `unfold`"),
+    ],
+)
+def test_state_that_tracing_would_lose_is_refused(tmp_path, text, message):
+    model = stateful({"forward": text}, a=zeros(), b=zeros(), at=0, h=None, plain=torch.zeros(2))
+    model.register_buffer("tied", model.b)
+    with pytest.raises(UnsupportedError, match=message):
+        exported(model, torch.ones(2), tmp_path)
+    assert (model.at, model.h) == (0, None) and not model.a.any()
+
+
+def test_tensors_outside_the_state_dict_are_told_apart_by_their_memory(tmp_path):
+    methods = {
+        "forward": "return self.caches.k.add_(x) * 1",
+        "other": "return self.caches.v + x",
+        "both": "return self.caches.v + x + self.caches.k",
+    }
+    caches, x = types.SimpleNamespace(k=torch.zeros(2), v=torch.zeros(2)), torch.ones(2)
+    run = exported(
+        stateful(methods, caches=caches), None, tmp_path, entries=dict.fromkeys(methods, x)
+    )
+    assert [run.entry(name)(x)[0][0] for name in methods] == [1, 1, 2]
+
+    caches.v = caches.k[:1]
+    del methods["both"]
+    with pytest.raises(UnsupportedError, match="shares memory"):
+        exported(
+            stateful(methods, caches=caches), None, tmp_path, entries=dict.fromkeys(methods, x)
+        )
+
+
+def test_an_input_that_an_update_would_reach_is_refused():
+    model = model_of(["self.a[at] = x"])
+    fast = docc.pytorch.compile(model, given := arguments())
+    with pytest.raises(InputError, match="shares memory with a buffer"):
+        fast(model.a[:2], *given[1:])

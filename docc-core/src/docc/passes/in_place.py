@@ -9,7 +9,8 @@ becomes
 
 The copies stay in the SDFG, and give it its meaning. No code is written for them.
 
-`expose_updates` comes before fusion, which would move reads of the old values past the updates.
+`expose_updates` comes before fusion, which would move reads of the old values past the updates. It
+marks the copies, and `Usage.defines_transient` then keeps their earlier readers where they are.
 `update_in_place` comes after all other changes, and alone decides what is legal.
 """
 
@@ -79,7 +80,11 @@ def _with_versions_marked(sdfg: SDFG) -> SDFG:
 
 
 def _versions(usage: Usage, name: str, root: str) -> list[Container]:
-    """From the first copy of `root` to `name`, laid out so that no copy moves an element."""
+    """From the first copy of `root` to `name`, laid out so that no copy moves an element.
+
+    For `t[j, i] = x[i, j]; y[i, j] = t[j, i]` they are `t`, with the strides of `x` swapped, and
+    `y`. There are none if a link is anything but a reshape or a permutation.
+    """
     container = usage.sdfg.containers[name]
     if (found := _copy_into(usage, name)) is None:
         return []
@@ -135,7 +140,10 @@ def _without_updated_views(sdfg: SDFG) -> SDFG:
 
 
 def _written_back(usage: Usage, node: Map) -> str | None:
-    """The container whose elements the update puts where they were copied from, if any."""
+    """The container whose elements the update puts where they were copied from, if any.
+
+    For the last map of `row[i] = x[0, i]; t = x; t[0, i] := row[i]` it is `row`.
+    """
     part = node.value
     if node.update != "set" or not isinstance(part, Memlet) or may_fault(node.target):
         return None

@@ -38,8 +38,8 @@ class _Shortcut(NamedTuple):
     """What `request` points to."""
 
 
-class Method:
-    """One entry of a model, for all of its sessions."""
+class Caller:
+    """Calls one entry of a model, in any of its sessions."""
 
     def __init__(self, position: int, described: Manifest) -> None:
         self.name: str = described["name"]
@@ -93,7 +93,7 @@ class Method:
 
         self._check_count(len(values))
         inputs = [self.input(instance, position, value) for position, value in enumerate(values)]
-        outputs = instance.call(self._position, inputs, len(self.outputs), by_name=True)
+        outputs = instance.call(self._position, inputs, len(self.outputs))
         as_given = all(tensor.memory is x for tensor, x in zip(inputs, values, strict=True))
         if as_given and 0 not in layout and instance.device == "cpu":
             self._remember(layout, inputs, outputs)
@@ -147,39 +147,39 @@ def present(instance: Instance, outputs: Sequence[Tensor | Array], output_type: 
 class Described:
     """What an entry takes and gives. A dynamic dimension is a string: its name or its formula."""
 
-    _method: Method
+    _caller: Caller
 
     @property
     def input_count(self) -> int:
-        return len(self._method.inputs)
+        return len(self._caller.inputs)
 
     @property
     def input_names(self) -> list[str]:
-        return [spec["name"] for spec in self._method.inputs]
+        return [spec["name"] for spec in self._caller.inputs]
 
     @property
     def input_shapes(self) -> list[tuple[int | str, ...]]:
-        return [tuple(spec["shape"]) for spec in self._method.inputs]
+        return [tuple(spec["shape"]) for spec in self._caller.inputs]
 
     @property
     def input_dtypes(self) -> list[str]:
-        return [spec["dtype"] for spec in self._method.inputs]
+        return [spec["dtype"] for spec in self._caller.inputs]
 
     @property
     def output_count(self) -> int:
-        return len(self._method.outputs)
+        return len(self._caller.outputs)
 
     @property
     def output_names(self) -> list[str]:
-        return [spec["name"] for spec in self._method.outputs]
+        return [spec["name"] for spec in self._caller.outputs]
 
     @property
     def output_shapes(self) -> list[tuple[int | str, ...]]:
-        return [tuple(spec["shape"]) for spec in self._method.outputs]
+        return [tuple(spec["shape"]) for spec in self._caller.outputs]
 
     @property
     def output_dtypes(self) -> list[str]:
-        return [spec["dtype"] for spec in self._method.outputs]
+        return [spec["dtype"] for spec in self._caller.outputs]
 
 
 def quoted(names: Sequence[str]) -> str:

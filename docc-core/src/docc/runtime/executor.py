@@ -15,7 +15,7 @@ import numpy as np
 
 from docc.errors import FormatError, InputError, OptionError
 from docc.runtime import abi
-from docc.runtime.entries import Described, Method, position_of, present, quoted
+from docc.runtime.entries import Caller, Described, position_of, present, quoted
 from docc.runtime.instance import Instance, Params
 from docc.runtime.manifest import WEIGHTS, Bundle, entries_of, spec_text
 from docc.runtime.sessions import Entry, Session
@@ -60,8 +60,8 @@ class GraphExecutor(Described):
         self._waiting, self._waiting_state = params, dict[int, Array]()
         self._loaded = None
         self._output_type = "numpy"
-        self._methods = [Method(*each) for each in enumerate(entries_of(bundle.manifest))]
-        self._method = self._methods[0]
+        self._callers = [Caller(*each) for each in enumerate(entries_of(bundle.manifest))]
+        self._caller = self._callers[0]
         self._inputs: Sequence[Tensor | Array | None] = [None] * self.input_count
         self._outputs: Sequence[Tensor | Array] | None = None
 
@@ -103,18 +103,18 @@ class GraphExecutor(Described):
 
     @property
     def entry_names(self) -> list[str]:
-        return [method.name for method in self._methods]
+        return [caller.name for caller in self._callers]
 
     def session(self) -> Session:
         """Fresh state, on this model's weights and device, with its present output type."""
-        return Session(self._load().another(copies_state=False), self._methods, self._output_type)
+        return Session(self._load().another(copies_state=False), self._callers, self._output_type)
 
     def entry(self, name: str) -> Entry:
         """One of the model's methods, in the executor's own session."""
-        return Session(self._load(), self._methods, self._output_type).entry(name)
+        return Session(self._load(), self._callers, self._output_type).entry(name)
 
     def reset(self) -> None:
-        """Give the executor's own session the state that the model was exported with."""
+        """Give the executor's own session the state that a new one has."""
         self._load().reset()
 
     # Running
@@ -122,24 +122,24 @@ class GraphExecutor(Described):
     def __call__(self, /, *inputs: Any, **named: Any) -> list[Any]:
         """`infer`, and then `get_outputs`."""
         instance = self._loaded or self._load()
-        self._inputs, outputs = self._method.call(instance, inputs, named)
+        self._inputs, outputs = self._caller.call(instance, inputs, named)
         self._outputs = outputs
         return present(instance, outputs, self._output_type)
 
     def infer(self, /, *inputs: Any, **named: Any) -> None:
         """Run on all of the inputs: NumPy arrays, or anything with DLPack."""
-        self._inputs, self._outputs = self._method.call(self._load(), inputs, named)
+        self._inputs, self._outputs = self._caller.call(self._load(), inputs, named)
 
     def set_input(self, name: str | int | None = None, value: Any = None, /, **named: Any) -> None:
         """Keep inputs for `run`, by name or by position. Those on the host are copied."""
         if isinstance(named.get("name"), str):  # No input's value is text.
             name, value = named.pop("name"), named.pop("value", None)
         if not isinstance(name, str | None):
-            self._method.allow_positions()
+            self._caller.allow_positions()
         instance, inputs = self._load(), list(self._inputs)
         for key, given in [*([] if name is None else [(name, value)]), *named.items()]:
             position = position_of("input", self.input_names, key)
-            tensor = self._method.input(instance, position, given)
+            tensor = self._caller.input(instance, position, given)
             instance.check_input(position, tensor)
             inputs[position] = tensor.memory.copy() if tensor.device == "cpu" else tensor
         self._inputs = inputs
@@ -150,7 +150,7 @@ class GraphExecutor(Described):
         given = dict(zip(self.input_names, self._inputs, strict=True))
         if missing := [name for name, value in given.items() if value is None]:
             raise InputError(f"expected a value for {quoted(missing)}, but none was set")
-        _, self._outputs = self._method.call(self._load(), (), given)
+        _, self._outputs = self._caller.call(self._load(), (), given)
 
     def get_outputs(self) -> list[Any]:
         """The last run's outputs. Later runs leave them as they are."""
@@ -210,11 +210,11 @@ class GraphExecutor(Described):
             _as_tensor(
                 np.full(spec["example_shape"], 0, numpy_dtype(spec["dtype"])) if x is None else x
             )
-            for x, spec in zip(self._inputs, self._method.inputs, strict=True)
+            for x, spec in zip(self._inputs, self._caller.inputs, strict=True)
         ]
         if end_to_end:
             timer = partial(
-                _whole_calls, self._method, instance, [Tensor(instance.on_host(x)) for x in inputs]
+                _whole_calls, self._caller, instance, [Tensor(instance.on_host(x)) for x in inputs]
             )
         else:
             timer = partial(instance.time, instance.uploaded(inputs))
@@ -273,7 +273,7 @@ class GraphExecutor(Described):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the code, the weights and the state, so it needs no folder."""
-        made_anew = {"_loaded", "_methods", "_method", "_inputs", "_outputs"}
+        made_anew = {"_loaded", "_callers", "_caller", "_inputs", "_outputs"}
         current = {"_device": self.device, "_waiting": self.params, "_waiting_state": self._state()}
         return {key: x for key, x in vars(self).items() if key not in made_anew} | current
 
@@ -282,15 +282,15 @@ class GraphExecutor(Described):
         vars(self).update(state)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} on {self.device}: {self._method}>"
+        return f"<{type(self).__name__} on {self.device}: {self._caller}>"
 
 
-def _whole_calls(method: Method, session: Instance, inputs: Sequence[Tensor], calls: int) -> float:
+def _whole_calls(caller: Caller, session: Instance, inputs: Sequence[Tensor], calls: int) -> float:
     instance = session.another(copies_state=True)
-    named = {spec["name"]: x.memory for spec, x in zip(method.inputs, inputs, strict=True)}
+    named = {spec["name"]: x.memory for spec, x in zip(caller.inputs, inputs, strict=True)}
     started = time.perf_counter()
     for _ in range(calls):
-        present(instance, method.call(instance, (), named)[1], "numpy")
+        present(instance, caller.call(instance, (), named)[1], "numpy")
     return time.perf_counter() - started
 
 

@@ -85,14 +85,14 @@ class Instance:
             return inputs
         return [self.copy(x, self.device) if x.device == "cpu" else x for x in inputs]
 
-    def call(self, entry: int, inputs: Sequence[Tensor], count: int, by_name: bool) -> list[Tensor]:
-        """Gives `count` outputs."""
+    def call(self, entry: int, inputs: Sequence[Tensor], count: int) -> list[Tensor]:
+        """Gives `count` outputs. The caller has put the inputs in order by their names."""
         inputs, outputs = self.uploaded(inputs), (abi.Tensor * count)()
         arguments = to_c(inputs), len(inputs), outputs, count
         if self.sessions is None:
             abi.call(self.api.forward, self.handle, *arguments)
         else:
-            abi.call(self.sessions.call, self.handle, abi.Request(entry, by_name, *arguments))
+            abi.call(self.sessions.call, self.handle, abi.Request(entry, True, *arguments))
         return [from_c(output, self._dlpack_type) for output in outputs]
 
     def time(self, inputs: Sequence[Tensor], calls: int) -> float:

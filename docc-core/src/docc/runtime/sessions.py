@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from docc.runtime.entries import Described, Method, position_of, present
+from docc.runtime.entries import Caller, Described, position_of, present
 from docc.runtime.instance import Instance
 
 
 class Entry(Described):
     """One method of a model, in one session. It is called as a `GraphExecutor` is."""
 
-    def __init__(self, instance: Instance, method: Method, output_type: str) -> None:
-        self._instance, self._method, self._output_type = instance, method, output_type
+    def __init__(self, instance: Instance, caller: Caller, output_type: str) -> None:
+        self._instance, self._caller, self._output_type = instance, caller, output_type
 
     def __call__(self, /, *inputs: Any, **named: Any) -> list[Any]:
-        _, outputs = self._method.call(self._instance, inputs, named)
+        _, outputs = self._caller.call(self._instance, inputs, named)
         return present(self._instance, outputs, self._output_type)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} on {self._instance.device}: {self._method}>"
+        return f"<{type(self).__name__} on {self._instance.device}: {self._caller}>"
 
 
 class Session(Entry):
@@ -29,20 +29,23 @@ class Session(Entry):
     A call that raises leaves the state as it was.
     """
 
-    def __init__(self, instance: Instance, methods: Sequence[Method], output_type: str) -> None:
-        super().__init__(instance, methods[0], output_type)
-        self._methods = methods
+    def __init__(self, instance: Instance, callers: Sequence[Caller], output_type: str) -> None:
+        super().__init__(instance, callers[0], output_type)
+        self._callers = callers
 
     def entry(self, name: str) -> Entry:
-        position = position_of("entry", [method.name for method in self._methods], name)
-        return Entry(self._instance, self._methods[position], self._output_type)
+        position = position_of("entry", [caller.name for caller in self._callers], name)
+        return Entry(self._instance, self._callers[position], self._output_type)
 
     def reset(self) -> None:
-        """Go back to the state that the model was exported with."""
+        """Go back to the state that a new session has."""
         self._instance.reset()
 
     def copy(self) -> Session:
         """A session that goes on from this one's state."""
-        return Session(self._instance.another(copies_state=True), self._methods, self._output_type)
+        return Session(self._instance.another(copies_state=True), self._callers, self._output_type)
 
     __copy__ = copy
+
+    def __deepcopy__(self, _: object) -> Session:
+        return self.copy()

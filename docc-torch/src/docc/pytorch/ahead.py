@@ -16,7 +16,8 @@ from docc.compiler.progress import progress
 from docc.errors import InputError
 from docc.model import Model
 from docc.model.description import describe
-from docc.pytorch.capture.compiled_modules import as_module, original
+from docc.pytorch.capture.compiled_modules import original
+from docc.pytorch.capture.overlap import share_memory
 from docc.pytorch.capture.tracing import devices_of
 from docc.pytorch.options import read_options
 from docc.pytorch.run.devices import following_flags, target_and_device
@@ -44,9 +45,8 @@ def compile(
     about the model, such as its modules and its mode, is as it was at this call.
     """
     from docc.pytorch.exporting.assembling import checking_entry, import_method
+    from docc.pytorch.exporting.methods import trace_module
     from docc.pytorch.exporting.obstacles import refuse
-    from docc.pytorch.exporting.programs import trace_program
-    from docc.pytorch.exporting.tracing import trace_method
 
     started, settings, launchers = time.perf_counter(), read_options(options), list[Launcher]()
     compiler_options, name = settings.for_compiler(), type(original(model)).__name__
@@ -60,9 +60,7 @@ def compile(
         return torch.no_grad()(runner.__call__) if imported.fallbacks else runner
 
     with torch.no_grad(), progress(f"compiling {name}", "tracing"):
-        module = as_module(model, "forward")
-        program = trace_program(module, example_inputs, {}, dynamic_shapes)
-        method = trace_method(program, module, keeps_strides=True)
+        method = trace_module(model, "forward", example_inputs, {}, dynamic_shapes, True)
         refuse(method.obstacles)
         imported = import_method(method, set(method.changed), standalone=False)
         require_allowed_fallbacks(imported, settings)
@@ -77,7 +75,7 @@ class _Function:
         self, model: torch.nn.Module, method: Method, run: Boxed, launcher: Launcher
     ) -> None:
         self._run, self._changed, self._results = run, method.changed, method.results
-        self._inputs, self._weights = _Inputs(method, launcher), _Weights(model, method)
+        self._inputs, self._weights = _Inputs(method, launcher), _CurrentWeights(model, method)
         self._structure = method.program.call_spec.out_spec
         self._is_one_tensor = self._structure.is_leaf() and issubclass(
             self._results[0], torch.Tensor
@@ -86,6 +84,8 @@ class _Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs, dimensions = self._inputs.read(args, kwargs)
         weights = self._weights.read()
+        if self._changed:
+            _refuse_overlap(inputs, [weights[position] for position in self._changed])
         outputs = self._run([*inputs, *weights, *dimensions])
         if self._changed:
             # One that was updated in place is copied onto itself, which PyTorch skips.
@@ -98,6 +98,16 @@ class _Function:
         leaves = [None if kind is type(None) else next(given) for kind in self._results]
         pairs = zip(leaves, self._results, strict=True)
         return self._structure.unflatten([_NUMBERS[k](x) if k in _NUMBERS else x for x, k in pairs])
+
+
+def _refuse_overlap(inputs: Sequence[torch.Tensor], changed: Sequence[torch.Tensor]) -> None:
+    """The graph was traced for inputs that no update reaches."""
+    storages = {tensor.untyped_storage() for tensor in inputs}
+    for buffer in changed:
+        if buffer.untyped_storage() in storages and any(share_memory(x, buffer) for x in inputs):
+            raise InputError(
+                "an input shares memory with a buffer that the model changes. Clone it."
+            )
 
 
 class _Inputs:
@@ -200,7 +210,7 @@ def _is_plain(cls: Any) -> bool:
     )
 
 
-class _Weights:
+class _CurrentWeights:
     """The model's parameters and buffers as they are at each call."""
 
     def __init__(self, model: torch.nn.Module, method: Method) -> None:

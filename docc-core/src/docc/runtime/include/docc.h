@@ -124,7 +124,7 @@ static inline void docc_release(docc_tensor *tensor) {
 static inline docc_status docc_session_open_(docc_session *from, int copies, docc_session **made,
                                              docc_error *error);
 
-/* With the state that the model was exported with. */
+/* Its state starts from the values that the model's weights give it. */
 static inline docc_status docc_session_new(const docc_module *module, docc_session **session,
                                            docc_error *error) {
   return docc_session_open_(module->session, 0, session, error);

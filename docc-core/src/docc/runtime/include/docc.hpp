@@ -237,7 +237,7 @@ class Session {
     throw Error(DOCC_ERROR_INPUT, "the model has no entry \"" + name + "\"; it has " + known);
   }
 
-  // Back to the state that the model was exported with.
+  // Back to the state that a new session has.
   void reset() { detail::call(docc_session_reset, session_.get()); }
 
   Session copy() const {

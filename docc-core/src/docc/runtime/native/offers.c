@@ -24,7 +24,7 @@ typedef struct {
     bool given;
     const char *data; /* Null for one that lies `offset` bytes after `start`. */
     int64_t offset, bytes;
-  } *offers; /* One for each name of the docc_model. */
+  } *offers; /* One for each name of the model. */
 } source;
 
 static docc_status start_offers(source *from, docc_error *error) {
@@ -165,7 +165,7 @@ static docc_status check_notes(const source *from, uint64_t checksum, bool is_fi
   const file_notes *notes = &from->notes;
   if (*notes->checksum && strtoull(notes->checksum, NULL, 16) != checksum)
     return fail(error, DOCC_ERROR_FILE, "%s is damaged: its tensors do not match its checksum. Copy "
-                "it again.", from->label);
+                "it again. If you have edited it, save it without the metadata.", from->label);
   /* A folder that is being copied over holds parts of two exports. Later weights are a choice. */
   if (is_first && *notes->model_id && strcmp(notes->model_id, docc_model.interface.model_id))
     return fail(error, DOCC_ERROR_FILE, "%s belongs to model %s, but expected %s", from->label,

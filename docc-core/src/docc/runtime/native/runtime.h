@@ -1,5 +1,5 @@
-/* The runtime that every library carries. It implements docc_abi.h and the functions of launch.c
-   over docc_kernel.h and docc_device.h.
+/* The runtime that every library carries. It implements what exports.c lists, over docc_kernel.h
+   and docc_device.h.
 
    runtime.c lists its parts. It is compiled once, and knows a model only by the tables below. */
 #ifndef DOCC_RUNTIME_H

@@ -118,6 +118,10 @@ def _span(tensor: torch.Tensor) -> range:
     return range(first * tensor.itemsize, (last + 1) * tensor.itemsize if tensor.numel() else 0)
 
 
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return _storage(first) == _storage(second) and spans_meet(first, second)
+
+
 def spans_meet(first: torch.Tensor, second: torch.Tensor) -> bool:
     """For two tensors on one storage."""
     a, b = _span(first), _span(second)

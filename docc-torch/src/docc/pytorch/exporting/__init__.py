@@ -14,7 +14,6 @@ from torch.export import ExportedProgram
 from docc import plugins
 from docc.compiler import Options
 from docc.errors import FormatError, OptionError
-from docc.pytorch.capture.compiled_modules import as_module
 
 if TYPE_CHECKING:
     from docc.pytorch.exporting.tracing import Method
@@ -52,7 +51,7 @@ def export(
     from docc import exporter
     from docc.pytorch.exporting import precision
     from docc.pytorch.exporting.assembling import assemble
-    from docc.pytorch.exporting.programs import trace_program
+    from docc.pytorch.exporting.methods import trace_module
     from docc.pytorch.exporting.tracing import trace_method
 
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
@@ -67,9 +66,8 @@ def export(
                 raise OptionError("with entries, give the example inputs there, and None here")
             methods = _methods(model, entries, dynamic_shapes)
         elif not isinstance(model, ExportedProgram):
-            module = as_module(model, "forward")
-            program = trace_program(module, example_inputs, kwargs or {}, dynamic_shapes)
-            methods = {"forward": trace_method(program, module)}
+            given = example_inputs, kwargs or {}, dynamic_shapes
+            methods = {"forward": trace_module(model, "forward", *given)}
         elif dynamic_shapes is None:
             methods = {"forward": trace_method(model, None)}
         else:
@@ -96,8 +94,7 @@ def export_file(file: Path, path: Path, targets: Sequence[str] | None, **options
 
 
 def _methods(model: Any, entries: Mapping[str, Any], dynamic_shapes: Any) -> dict[str, Method]:
-    from docc.pytorch.exporting.programs import trace_program
-    from docc.pytorch.exporting.tracing import trace_method
+    from docc.pytorch.exporting.methods import trace_module
 
     if not isinstance(model, torch.nn.Module):
         raise OptionError(f"entries are methods of a Module, not of {type(model).__name__}")
@@ -106,9 +103,5 @@ def _methods(model: Any, entries: Mapping[str, Any], dynamic_shapes: Any) -> dic
     shapes = {} if dynamic_shapes is None else dynamic_shapes
     if not isinstance(shapes, Mapping) or not shapes.keys() <= entries.keys():
         raise OptionError(f"with entries, the keys of dynamic_shapes must be among {[*entries]}")
-    methods = {}
-    for name in sorted(entries, key=lambda name: name != "forward"):
-        module = as_module(model, name)
-        program = trace_program(module, entries[name], {}, shapes.get(name))
-        methods[name] = trace_method(program, module)
-    return methods
+    names = sorted(entries, key=lambda name: name != "forward")
+    return {name: trace_module(model, name, entries[name], {}, shapes.get(name)) for name in names}

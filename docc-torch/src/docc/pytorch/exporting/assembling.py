@@ -14,7 +14,7 @@ from docc.model import Entry, Model, Weight
 from docc.pytorch.exporting.formulas import Formulas
 from docc.pytorch.exporting.obstacles import Obstacle, of_operators, refuse
 from docc.pytorch.exporting.sources import Source, leaf_paths, order_misleads
-from docc.pytorch.exporting.tracing import Method
+from docc.pytorch.exporting.tracing import Method, overlap
 from docc.pytorch.lowerings import DTYPES
 from docc.pytorch.translate.importer import Imported, NeedsPyTorchError, import_graph
 from docc.pytorch.translate.sizes import Argument, Formula
@@ -22,7 +22,7 @@ from docc.runtime.tensors import Array, numpy_dtype
 
 
 def assemble(methods: Mapping[str, Method]) -> tuple[Model, dict[str, Array]]:
-    table = _Weights()
+    table = _WeightTable()
     numbers = {name: [table.add(x, name) for x in m.weights] for name, m in methods.items()}
     state = {numbers[name][n] for name, method in methods.items() for n in method.changed}
     imported, obstacles = {}, [x for method in methods.values() for x in method.obstacles]
@@ -37,6 +37,8 @@ def assemble(methods: Mapping[str, Method]) -> tuple[Model, dict[str, Array]]:
         except UnsupportedError as error:
             obstacles.append(Obstacle(str(error), ""))
     refuse(obstacles)
+    # One method may change what another reads through a view.
+    refuse([x for n in sorted(state) for x in overlap(table.sources[n], table.sources, None)])
     entries = [
         _exported_entry(name, method, imported[name], numbers[name], table)
         for name, method in methods.items()
@@ -95,7 +97,7 @@ def checking_entry(name: str, method: Method, imported: Imported) -> Entry:
 
 
 def _exported_entry(
-    name: str, method: Method, imported: Imported, numbers: list[int], table: _Weights
+    name: str, method: Method, imported: Imported, numbers: list[int], table: _WeightTable
 ) -> Entry:
     host, sdfg = imported.host, imported.sdfg
 
@@ -129,32 +131,24 @@ def _output_name(path: Sequence[str]) -> str:
     return f"output{name}" if not path or path[0].isdigit() else name
 
 
-class _Weights:
-    """Those of all methods, each once."""
+class _WeightTable:
+    """The weights of all methods, each once."""
 
     def __init__(self) -> None:
         self.sources: list[Source] = []
-        self._numbers: dict[str, int] = {}
+        self._numbers: dict[object, int] = {}
+        self._names: set[str] = set()
 
     def add(self, source: Source, entry: str) -> int:
-        """Gives its position."""
-        for name in source.names:
-            if (known := self._numbers.get(name)) is not None:
-                if _are_same(self.sources[known].example, source.example):
-                    return known
-                # Each tracing numbers its constants from 0.
-                return self.add(
-                    replace(source, names=[f"{entry}.{x}" for x in source.names]), entry
-                )
-        self._numbers |= dict.fromkeys(source.names, len(self.sources))
-        self.sources.append(source)
-        return len(self.sources) - 1
-
-
-def _are_same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if (a.dtype, a.shape) != (b.dtype, b.shape):
-        return False
-    return a.is_set_to(b) or torch.equal(_bytes(a), _bytes(b))
+        """Gives its position. A weight is known by its memory: tracing makes up some names."""
+        x = source.example
+        place = x.untyped_storage(), x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_neg()
+        if place not in self._numbers:
+            names = [f"{entry}.{name}" if name in self._names else name for name in source.names]
+            self._numbers[place] = len(self.sources)
+            self._names.update(names)
+            self.sources.append(replace(source, names=names))
+        return self._numbers[place]
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

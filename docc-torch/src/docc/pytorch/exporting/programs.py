@@ -12,7 +12,6 @@ from torch.export import AdditionalInputs, Dim, ExportedProgram, ShapesCollectio
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.utils import _pytree as pytree
 
-from docc.errors import OptionError
 from docc.pytorch.exporting.size_one import size_oblivious
 from docc.pytorch.exporting.sources import inputs_of
 from docc.pytorch.lowerings import whole_recurrence
@@ -26,8 +25,6 @@ _Asked = Sequence[Mapping[int, Any]]
 def trace_program(
     model: torch.nn.Module, inputs: Any, kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    if not isinstance(model, torch.nn.Module):
-        raise OptionError(f"expected a Module or an ExportedProgram, not {type(model).__name__}")
     if isinstance(inputs, Mapping):
         inputs, kwargs = (), {**inputs, **kwargs}
     args = (

@@ -23,7 +23,7 @@ from torch.export.graph_signature import OutputKind
 
 from docc.errors import UnsupportedError
 from docc.pytorch.capture.compiled_modules import inner_name
-from docc.pytorch.capture.overlap import spans_meet
+from docc.pytorch.capture.overlap import share_memory
 from docc.pytorch.exporting.empty import sizes_that_may_be_zero
 from docc.pytorch.exporting.guards import conditions
 from docc.pytorch.exporting.obstacles import Obstacle, refuse
@@ -230,18 +230,21 @@ def _impossible_changes(
                 "Call .eval() on the model.",
                 norm,
             )
-        elif other := next(
-            (x for x in weights if x is not source and _overlap(value, x.example)), None
-        ):
-            yield Obstacle(
-                f"the model changes {name!r}, which shares memory with {other.names[0]!r}",
-                "Keep one buffer, and take views of it in the method.",
-                writer,
-            )
+        else:
+            yield from overlap(source, weights, writer)
 
 
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.untyped_storage() is b.untyped_storage() and spans_meet(a, b)
+def overlap(changed: Source, weights: Sequence[Source], writer: fx.Node | None) -> list[Obstacle]:
+    """State has memory of its own, so a write to it would not show in a tensor that views it."""
+    return [
+        Obstacle(
+            f"the model changes {changed.names[0]!r}, which shares memory with {other.names[0]!r}",
+            "Keep one buffer, and take views of it in the method.",
+            writer,
+        )
+        for other in weights
+        if other is not changed and share_memory(changed.example, other.example)
+    ]
 
 
 def _take_size_assertions(aten: fx.GraphModule, sizes: DynamicSizes) -> Iterator[sympy.Basic]:

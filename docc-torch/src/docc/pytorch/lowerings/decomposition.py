@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from docc.errors import UnsupportedError
 from docc.pytorch.lowerings.table import TABLE, aten
 
 _BEYOND_CORE = (
@@ -30,7 +31,24 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         for op, decomposition in known.items()
         if op not in TABLE and torch.Tag.nondeterministic_seeded not in op.tags
     }
-    return {**table, aten.convolution.default: _settle_geometry}
+    windows = partial(_write_back_windows, table[aten.unfold_backward.default])
+    return {
+        **table,
+        aten.convolution.default: _settle_geometry,
+        aten.unfold_backward.default: windows,
+    }
+
+
+def _write_back_windows(
+    decompose: Callable[..., Any], windows: Any, shape: Any, dim: int, size: int, step: int
+) -> Any:
+    """PyTorch turns a write through `unfold` into this, which zeroes what no window covers."""
+    if shape and step >= size and windows.shape[dim % len(shape)] * size != shape[dim]:
+        raise UnsupportedError(
+            "PyTorch cannot trace a write through `unfold` whose windows leave gaps. "
+            "Write through slices or `as_strided`."
+        )
+    return decompose(windows, shape, dim, size, step)
 
 
 def _settle_geometry(x: object, weight: object, bias: object, *geometry: object) -> Any:

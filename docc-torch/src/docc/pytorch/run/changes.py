@@ -25,7 +25,8 @@ from docc.pytorch.run.holders import Census, are_alone, counts, with_bases
 _C: Any = torch._C
 
 SHARED = "an array, a DLPack capsule or a running operator refers to their memory"
-FOREIGN = "their memory is shared with other processes, or is not PyTorch's own"
+BUSY = "another thread was using them"
+FOREIGN = "their memory is shared, or is not PyTorch's own and cannot be moved there"
 
 is_marked: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
 
@@ -95,27 +96,44 @@ def forget_all() -> None:
 def _renew(known: Watch, tensors: list[torch.Tensor], census: Census) -> None:
     known.is_set = False
     known.stamps.clear()
-    if known.obstacle and counts(tensors) == known.counted:
+    if known.obstacle in (SHARED, FOREIGN) and counts(tensors) == known.counted:
         return
-    storage = tensors[0].untyped_storage()
-    # The mark comes first: a write that began before it still holds its reference afterwards.
-    was_marked = _mark(tensors[0])
-    holders = _holders(known, tensors, census)
-    is_foreign = not was_marked and storage.device.type == "cpu"
-    if holders and is_foreign and census.is_private_part_of_a_file(storage):
+    storage, holders = tensors[0].untyped_storage(), _holders(known, tensors, census)
+    known.obstacle = _mark(known, holders) if holders else SHARED
+    if known.obstacle is FOREIGN and census.is_private_part_of_a_file(storage):
         _watches[_move(holders)] = _watches.pop(storage)
-        known.former, was_marked = storage, _mark(tensors[0])
-    known.obstacle = FOREIGN if not was_marked else None if holders else SHARED
+        known.former = storage
+        known.obstacle = _mark(known, holders)
     known.is_set, known.counted = known.obstacle is None, counts(tensors)
 
 
-def _mark(tensor: torch.Tensor) -> bool:
+def _mark(known: Watch, holders: list[torch.Tensor]) -> str | None:
+    """Set the mark on the storage of these tensors. Gives what keeps it from being trusted."""
     Watch.marks_set += 1  # First, since other threads run while PyTorch sets the mark.
+    tensor, before = holders[0], address(holders[0])
     try:
-        torch._lazy_clone(tensor.detach())
+        twin = torch._lazy_clone(tensor.detach()).untyped_storage()
     except RuntimeError:  # The memory is not from PyTorch's allocator.
-        return False
-    return True
+        return FOREIGN
+    _let_it_resize(tensor.untyped_storage())
+    if are_alone(holders) and address(tensor) == before:
+        return None
+    # Another thread has begun to use it. A write moves it and leaves the old memory to the twin,
+    # while an operator may still be reading there.
+    known.former = twin
+    return BUSY
+
+
+def _let_it_resize(storage: torch.UntypedStorage) -> None:
+    """Offloading frees weights with `resize_(0)`, after which PyTorch cannot take a mark off."""
+    held = weakref.ref(storage)
+
+    def resize_(size: int) -> Any:
+        own: Any = held()
+        own.data_ptr()  # Takes the mark off.
+        return torch.UntypedStorage.resize_(own, size)
+
+    vars(storage)["resize_"] = resize_
 
 
 def _holders(known: Watch, tensors: list[torch.Tensor], census: Census) -> list[torch.Tensor]:
@@ -123,11 +141,10 @@ def _holders(known: Watch, tensors: list[torch.Tensor], census: Census) -> list[
     storage = tensors[0].untyped_storage()
     if are_alone(tensors):
         return tensors
-    if storage.resizable():
-        earlier = (x for held in known.holders if (x := held()) is not None)
-        holders = with_bases([*tensors, *(x for x in earlier if x.untyped_storage() is storage)])
-        if are_alone(holders):
-            return holders
+    earlier = (x for held in known.holders if (x := held()) is not None)
+    holders = with_bases([*tensors, *(x for x in earlier if x.untyped_storage() is storage)])
+    if are_alone(holders):
+        return holders
     others = [x for x in census.tensors_on(storage) if not any(x is y for y in tensors)]
     known.holders = list(map(weakref.ref, others))
     holders = with_bases([*tensors, *others])

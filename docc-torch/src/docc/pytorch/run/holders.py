@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 import gc
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -57,14 +57,17 @@ class Census:
     def tensors_on(self, storage: torch.UntypedStorage) -> list[torch.Tensor]:
         """Without those that may be the hidden owner of a NumPy array."""
         found = self._tensors.get(storage._cdata, [])
-        # `.numpy()` leaves a storage that cannot be resized.
-        return [x for x in found if storage.resizable() or isinstance(x, torch.nn.Parameter)]
+        if storage.resizable():  # `.numpy()` leaves a storage that cannot be resized.
+            return found
+        return [x for x in found if isinstance(x, torch.nn.Parameter) or id(x) in self._in_dicts]
 
     def is_private_part_of_a_file(self, storage: torch.UntypedStorage) -> bool:
         """Whether it is a slice of a file that PyTorch has mapped, whose bytes no other one has.
 
         That is how safetensors and `torch.load(mmap=True)` leave weights.
         """
+        if storage.device.type != "cpu":
+            return False
         start = storage.data_ptr()
         mappings = self._private_files
         first, end = mappings[bisect.bisect(mappings, (start + 1,)) - 1]
@@ -87,6 +90,13 @@ class Census:
             or (torch.Tensor in kind.__mro__ and _dispatch(kind) is _dispatch(torch.Tensor))
         }
         return [x for x in everything if type(x) in wanted]
+
+    @cached_property
+    def _in_dicts(self) -> set[int]:
+        """The identities of the tensors that a dict holds, as a state dict or a module does."""
+        known = set(map(id, self._objects))
+        dicts = [x for x in gc.get_objects() if type(x) in (dict, OrderedDict)]
+        return known.intersection(map(id, gc.get_referents(*dicts)))
 
     @cached_property
     def _tensors(self) -> dict[int, list[torch.Tensor]]:
