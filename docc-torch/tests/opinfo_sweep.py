@@ -50,6 +50,8 @@ NO_EXTREMES = {
     r"(var|std)_mean.*|.*(group|batch|instance)_norm.*": "Norms, `var_mean` and `std_mean`: the"
     " order of the arithmetic decides between an infinity and NaN.",
     r".*gelu": "`gelu` of infinity is infinity. One of PyTorch's two CPU kernels gives NaN.",
+    r"fft\..*|stft": "Fourier transforms: the way a length is factored decides which results an"
+    " infinity or a NaN reaches, and as which of the two.",
     r"searchsorted|bucketize": "`searchsorted` and `bucketize`: edges with a NaN are not sorted.",
     r".*margin_loss|_softmax_backward_data": "The margin losses and `_softmax_backward_data` follow"
     " PyTorch's decompositions, which can give NaN where its kernels do not.",

@@ -83,12 +83,12 @@ def test_a_model_in_channels_last_is_packed_once(monkeypatch):
 def test_fallbacks_and_reports():
     class Spectrum(nn.Linear):
         def forward(self, x):
-            return torch.fft.rfft(super().forward(x)).abs()
+            return torch.linalg.svdvals(super().forward(x))
 
     model, x, graphs = Spectrum(8, 8), torch.randn(4, 8), []
-    with pytest.raises(UnsupportedError, match="fft"):
+    with pytest.raises(UnsupportedError, match="svd"):
         docc.pytorch.compile(model, x, fallback="error")
-    with pytest.warns(DoccPerformanceWarning, match="fft"):
+    with pytest.warns(DoccPerformanceWarning, match="svd"):
         fast = docc.pytorch.compile(model, x, ({0: Dim.DYNAMIC},), on_compile=graphs.append)
     with torch.enable_grad():
         close(y := fast(x[:3]), model(x[:3]))

@@ -51,12 +51,12 @@ def _forget():
 
 def spectral(x):
     spectrum = torch.fft.rfft(x.sin())
-    return torch.fft.irfft(spectrum * spectrum.abs().sigmoid(), x.shape[-1]) + x, spectrum
+    return torch.fft.irfft(spectrum.sqrt() * spectrum.abs().sigmoid(), x.shape[-1]) + x, spectrum
 
 
 def complex_view(x):
     z = torch.view_as_complex((x + 1)[:, :4].reshape(-1, 2))
-    return torch.view_as_real(z * (x * 3).exp().sum()) * 2, z
+    return torch.view_as_real(z.sin() * (x * 3).exp().sum()) * 2, z
 
 
 OPERATORS = {

@@ -16,7 +16,7 @@ WITHOUT_LOWERING = {
     "training": "convolution_backward avg_pool2d_backward _adaptive_avg_pool2d_backward "
     "max_pool2d_with_indices_backward",
     "PyTorch's generator draws the numbers": "rand randn randperm",
-    "complex numbers": "_fft_r2c _fft_c2r",
+    "complex numbers have a table of their own": "_fft_r2c _fft_c2r",
     "the shape depends on data": "nonzero",
     "Dynamo breaks the graph": "resize_",
     "the importer reads the number": "sym_size sym_stride sym_numel sym_storage_offset "

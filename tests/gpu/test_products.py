@@ -6,9 +6,21 @@ import pytest
 from docc.compiler import Options, compile_sdfg
 from docc.gpu import Rounding
 from docc.gpu.planning.plans import tilings
-from docc.ops import Tensor, activations, convolution, products, recurrence, views
+from docc.ops import (
+    Tensor,
+    activations,
+    assembly,
+    convolution,
+    fourier,
+    products,
+    recurrence,
+    regions,
+    resampling,
+    scattering,
+    views,
+)
 from docc.passes.quantize import quantize_products
-from docc.sdfg.dtypes import bfloat16, boolean, float16, float32, float64, int32
+from docc.sdfg.dtypes import bfloat16, boolean, float16, float32, float64, int32, uint8
 from docc.testing import assert_matches_interpreter, execute, random_inputs
 
 CHANNELS_LAST = [0, 2, 3, 1]
@@ -153,3 +165,23 @@ def test_quantized_layers(program):
     image, weight = program.input(2, 8, 4, 3), program.parameter(4, 8, 2, 2)
     program.output(convolution.conv(image, weight, padding=1))
     assert_matches_interpreter(quantize_products(program.sdfg, "int4"), program.target, threads=[1])
+
+
+def test_a_fourier_transform(program):
+    spectrum = fourier.of_real(program.input(program.symbol(3), 80), 1, 41)
+    program.output(spectrum.interleaved(), fourier.to_real(spectrum, 1, 80))
+    program.check()
+
+
+def test_resized_bytes_and_regions(program):
+    photo = program.input(1, 3, program.symbol(20), 9, dtype=uint8)
+    x, corners = program.input(1, 4, 5, 5), program.input(6, 4)
+    boxes = assembly.pad(corners * 4, [1, 0])
+    weight, offsets = program.parameter(2, 4, 2, 2), program.input(1, 8, 4, 4)
+    program.output(
+        resampling.resize(photo, (7, 12), "cubic", antialias=True),
+        regions.roi_align(x, boxes, 1.0, (2, 3), 2, aligned=True),
+        regions.deformed_conv(x, weight, offsets, None, program.input(2), [(1, 0, 1)] * 2),
+        scattering.histogram(x, 5, -1, 1),
+    )
+    program.check()

@@ -38,7 +38,7 @@ Taps = list[tuple[Expr, Expr]]
 """Pixels along one dimension, as whole floats, each with its weight."""
 
 
-def _pixel(coordinate: Expr, extent: Size) -> Size:
+def pixel_index(coordinate: Expr, extent: Size) -> Size:
     """The index nearest to a whole coordinate that lies within the image."""
     return lookup(op("min", op("max", cast(coordinate, int64), 0), extent - 1), extent)
 
@@ -89,7 +89,7 @@ class _Stretch:
             general, special = step * here, scalar(i, float32) * self.step(float32)
             special = select(equal(self.new, 2 * self.old), scalar(i // 2, float32), special)
             special = select(equal(self.new, self.old), scalar(i, float32), special)
-        return _pixel(select(by_pixel, special, cast(general, float32)), self.old)
+        return pixel_index(select(by_pixel, special, cast(general, float32)), self.old)
 
     def taps(self, i: Size, mode: str, dtype: DType) -> Taps:
         here, step = scalar(i, dtype), self.step(dtype)
@@ -168,7 +168,7 @@ def _interpolated(x: Tensor, dim: int, stretch: _Stretch, mode: str) -> Tensor:
 
     def element(*at: Size) -> Expr:
         taps = stretch.taps(at[dim], mode, wide)
-        return _sum([x.wide(*replaced(at, dim, _pixel(p, stretch.old))) * w for p, w in taps])
+        return _sum([x.wide(*replaced(at, dim, pixel_index(p, stretch.old))) * w for p, w in taps])
 
     return x.map(replaced(x.shape, dim, stretch.new), element, wide)
 
@@ -245,7 +245,7 @@ def _filtered(x: Tensor, dim: int, window: _Window) -> Tensor:
 
     def element(*at: Size) -> Expr:
         pixel = window.pixels.at(at[dim], tap)
-        value = cast(x.at(*replaced(at, dim, _pixel(pixel, old))), weights.dtype)
+        value = cast(x.at(*replaced(at, dim, pixel_index(pixel, old))), weights.dtype)
         total = reduce("add", [tap], select(pixel < 0, 0, value * weights.at(at[dim], tap)))
         if bits is not None:
             total = cast(clamped(op("shr", total + op("shl", 1, bits - 1), bits), 0, 255), uint8)
@@ -326,7 +326,10 @@ def grid_sample(
         for corner in itertools.product(*map(taps, units, image)):
             pixels, weights = zip(*corner, strict=True)
             inside = all_of((p > -1) & (p < size) for p, size in zip(pixels, image, strict=True))
-            value, weight = x.wide(n, c, *map(_pixel, pixels, image)), fold(Expr.__mul__, weights)
+            value, weight = (
+                x.wide(n, c, *map(pixel_index, pixels, image)),
+                fold(Expr.__mul__, weights),
+            )
             # An infinite coordinate has the weight NaN, which PyTorch lets count only in 2-D.
             outside = weight * 0 if len(image) == 2 else 0
             terms.append(select(inside, value * weight, outside))

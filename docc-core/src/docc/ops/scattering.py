@@ -5,18 +5,19 @@ Updates happen in row-major order, so of several that meet in one place the last
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
-from docc.errors import GraphError
+from docc.errors import GraphError, UnsupportedError
 from docc.ops.arithmetic import div, floor_divide, minimum
 from docc.ops.creation import full
 from docc.ops.indexing import Selection, at_least_1d, position, require_within
 from docc.ops.pointwise import converted, where
 from docc.ops.sequences import cumsum
-from docc.ops.tensor import Operand, Tensor, replaced
+from docc.ops.tensor import Operand, Scalar, Tensor, replaced
 from docc.ops.views import expand, narrow, permute, reshape, storage_order, strided_start
 from docc.sdfg import Map, Shape
-from docc.sdfg.dtypes import boolean, int64
+from docc.sdfg.dtypes import boolean, float32, float64, int64
 from docc.sdfg.nodes import axes_of, positions
 from docc.sdfg.scalar import Expr, Memlet, cast, const, equal, guarded, index, lookup, op, select
 from docc.sdfg.strides import dense_strides, flatten, unflatten
@@ -173,3 +174,22 @@ def as_strided_scatter(
         _values(x, part, tuple(shape)),
     )
     return permute(result, [order.index(dim) for dim in range(x.rank)])
+
+
+def histogram(x: Tensor, bins: Size, low: Scalar, high: Scalar) -> Tensor:
+    """How many elements lie in each of `bins` equal parts from `low` to `high`, both included."""
+    if not isinstance(low, int | float) or not isinstance(high, int | float) or low == high:
+        raise UnsupportedError("the range of a histogram depends on data")
+    first, last = (const(end, x.dtype) for end in (low, high))
+    if x.dtype not in (float32, float64) or not -math.inf < first.value < last.value < math.inf:
+        raise GraphError(f"cannot count {x} from {low} to {high}")
+
+    def counts(*at: Size) -> Expr:
+        return (x.at(*at) >= first) & (x.at(*at) <= last)
+
+    def place(*at: Size) -> list[Size]:
+        part = select(counts(*at), (x.at(*at) - first) * bins / (last - first), 0)
+        return [lookup(op("min", cast(part, int64), bins - 1), bins)]
+
+    totals = updated(full(x.graph, [bins], 0, int64), place, x.view(x.shape, counts, int64), "add")
+    return converted(totals, x.dtype)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from docc.errors import UnsupportedError
 from docc.pytorch.capture.compiled_modules import inner_name
 from docc.pytorch.capture.places import place_of
-from docc.pytorch.translate.scope import fake, operator_name
+from docc.pytorch.translate.scope import fake, is_complex, operator_name
 
 _MOST_MODULES = 3
 
@@ -61,12 +61,8 @@ def of_operators(reasons: Mapping[fx.Node, str]) -> Iterator[Obstacle]:
 
 
 def _follows(node: fx.Node, refused: Mapping[fx.Node, str]) -> bool:
-    made = (x for x in node.all_input_nodes if _is_complex(x) or _depends_on_data(x))
+    made = (x for x in node.all_input_nodes if is_complex(x) or _depends_on_data(x))
     return any(x in refused or _follows(x, refused) for x in made)
-
-
-def _is_complex(node: fx.Node) -> bool:
-    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in tree_leaves(fake(node)))
 
 
 def _depends_on_data(node: fx.Node) -> bool:
@@ -83,7 +79,7 @@ def _advice(node: fx.Node, reason: str) -> str:
         )
     if _depends_on_data(node) or "depends on data" in reason:
         return "Keep the shape fixed, with a mask or torch.where(mask, a, b), and select outside."
-    if _is_complex(node):
+    if is_complex(node):
         return "Keep real and imaginary parts as two tensors, or do this outside the model."
     return (
         "Write it with other operators, or in C with docc.pytorch.as_operator, or do it outside "

@@ -8,9 +8,20 @@ from docc.pytorch.lowerings import (  # noqa: F401
     pointwise,
     reductions,
     views,
+    vision,
 )
+from docc.pytorch.lowerings.complex_numbers import PARTS, lower_complex
 from docc.pytorch.lowerings.composites import whole_operators, whole_recurrence
 from docc.pytorch.lowerings.decomposition import decompositions
 from docc.pytorch.lowerings.table import DTYPES, Result, lower
 
-__all__ = ["DTYPES", "Result", "decompositions", "lower", "whole_operators", "whole_recurrence"]
+__all__ = [
+    "DTYPES",
+    "PARTS",
+    "Result",
+    "decompositions",
+    "lower",
+    "lower_complex",
+    "whole_operators",
+    "whole_recurrence",
+]

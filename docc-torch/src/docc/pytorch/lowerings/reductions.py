@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from docc.ops import Scalar, Tensor, distances, reductions
+from docc.ops import Scalar, Tensor, distances, reductions, scattering
 from docc.pytorch.lowerings.table import Entry, Site, aten, direct, entries
 
 # For most operators an empty list of dimensions means all of them, hence `dims or None`.
@@ -38,6 +38,7 @@ direct(
         aten._cdist_forward: lambda a, b, order, _: distances.cdist(a, b, order),
         aten._pdist_forward: distances.pdist,
         aten.dist: lambda a, b, order: reductions.vector_norm(a - b, order),
+        aten.histc: scattering.histogram,
         aten.argmax: reductions.argmax,
         aten.argmin: reductions.argmin,
         aten.linalg_vector_norm: lambda x, order, dims, keep, dtype: reductions.vector_norm(

@@ -64,6 +64,8 @@ Operators: TypeAlias = "OpOverload | OpOverloadPacket | tuple[Operators, ...]"
 E = TypeVar("E", bound=Entry)
 
 TABLE: dict[OpOverload, Entry] = {}
+BY_NAME: dict[str, Entry] = {}
+"""For the operators of other libraries, which exist only once those are imported."""
 
 
 def common_type(*operands: Operand) -> DType:
@@ -133,34 +135,36 @@ def lower(
     result: Result | Sequence[Result | None],
 ) -> Lowered:
     """Add an operator to `graph`. After an UnsupportedError, the caller drops what was added."""
-    if op not in TABLE:
+    if (entry := TABLE.get(op) or BY_NAME.get(op.name())) is None:
         raise UnsupportedError(f"docc has no lowering for {op}")
     site = Site(graph, [result] if isinstance(result, Result) else result)
     try:
-        lowered = TABLE[op](site, *_arguments(op, args, kwargs))
+        lowered = entry(site, *(_typed(op, x) for x in arguments_of(op, args, kwargs)))
     except GraphError as error:
         # Tracing lets some wrong operands pass. PyTorch has the last word on those.
         raise UnsupportedError(f"{op}: {error}") from error
     tensors = [lowered] if isinstance(lowered, Tensor) else lowered
-    fitted = [_fitted(op, x, wanted) for x, wanted in zip(tensors, site.results, strict=True)]
-    return fitted[0] if isinstance(result, Result) and fitted[0] is not None else fitted
+    pairs = zip(tensors, site.results, strict=True)
+    found = [None if x is None or wanted is None else fitted(op, x, wanted) for x, wanted in pairs]
+    return found[0] if isinstance(result, Result) and found[0] is not None else found
 
 
-def _arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
+def arguments_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Any]:
     for position, formal in enumerate(op._schema.arguments):
         if formal.name in PLACEMENT:
             continue
         given = position < len(args)
-        value = args[position] if given else kwargs.get(formal.name, formal.default_value)
-        if isinstance(value, complex) or (isinstance(value, torch.dtype) and value not in DTYPES):
-            raise UnsupportedError(f"{op}: docc has no type for {value}")
-        yield DTYPES[value] if isinstance(value, torch.dtype) else value
+        yield args[position] if given else kwargs.get(formal.name, formal.default_value)
 
 
-def _fitted(op: OpOverload, x: Tensor | None, wanted: Result | None) -> Tensor | None:
+def _typed(op: OpOverload, value: Any) -> Any:
+    if isinstance(value, complex) or (isinstance(value, torch.dtype) and value not in DTYPES):
+        raise UnsupportedError(f"{op}: docc has no type for {value}")
+    return DTYPES[value] if isinstance(value, torch.dtype) else value
+
+
+def fitted(op: OpOverload, x: Tensor, wanted: Result) -> Tensor:
     """With PyTorch's spelling of the shape, which knows which symbolic sizes are equal."""
-    if x is None or wanted is None:
-        return None
     if x.rank != len(wanted.shape) or any(map(differ, x.shape, wanted.shape)):
         raise UnsupportedError(f"{op} gives {x}, but PyTorch expects {list(wanted.shape)}")
     x = convert(x, wanted.dtype)

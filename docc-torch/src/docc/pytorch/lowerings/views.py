@@ -13,6 +13,7 @@ direct(
     {
         # Values never change in an SDFG, so a copy is the thing itself.
         (aten.alias, aten.clone, aten.detach, aten.lift_fresh, aten.lift_fresh_copy): lambda x: x,
+        aten._neg_view.default: Tensor.__neg__,
         aten.permute: views.permute,
         (aten.t, aten.transpose.int): views.transpose,
         aten.unsqueeze: views.unsqueeze,

@@ -11,9 +11,10 @@ from torch import fx
 from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTInput
 
 from docc.errors import UnsupportedError
+from docc.ops import Tensor
 from docc.pytorch.translate.host import Host, Slot
 from docc.pytorch.translate.layouts import is_dense, unshared
-from docc.pytorch.translate.scope import OPAQUE, Scope, constants_of, fake
+from docc.pytorch.translate.scope import OPAQUE, Scope, constants_of, fake, is_complex
 from docc.pytorch.translate.sizes import Sizes
 from docc.sdfg import SDFG, Container, Graph, Role
 from docc.sdfg.symbolic import Symbol
@@ -129,9 +130,9 @@ def _result(scope: Scope, output: Any, fresh: torch.Tensor | None, old: Containe
     if not isinstance(output, fx.Node):
         return scope.host.slot(output)
     epilogue, value = scope.host.epilogue, scope.values[output]
-    if old and value is not OPAQUE and (value.dtype, value.shape) == (old.dtype, old.shape):
+    if old and isinstance(value, Tensor) and (value.dtype, value.shape) == (old.dtype, old.shape):
         return scope.send(value, old.strides, epilogue, Role.OUTPUT)
-    if fresh is not None and value is not OPAQUE and not scope.comes_from_pytorch(output):
+    if fresh is not None and isinstance(value, Tensor) and not scope.comes_from_pytorch(output):
         strides = scope.sizes.shape(fresh.stride())
         if is_dense(value.shape, strides) and scope.sizes.size(fresh.storage_offset()) == 0:
             return scope.send(value, strides, epilogue, Role.OUTPUT)
@@ -143,7 +144,13 @@ def _return_containers(scope: Scope, outputs: Sequence[Any]) -> None:
         needed = Imported(scope.finish(), scope.host, {}).describe_fallbacks()
         raise NeedsPyTorchError(f"these operators need PyTorch to run: {needed}", scope.refused)
     for position, output in enumerate(outputs):
-        if not isinstance(fake(output), torch.Tensor) or scope.values[output] is OPAQUE:
+        if isinstance(output, fx.Node) and is_complex(output):
+            raise UnsupportedError(
+                f"output {position} is complex. Return its torch.view_as_real()."
+            )
+        if not isinstance(fake(output), torch.Tensor) or not isinstance(
+            scope.values[output], Tensor
+        ):
             raise UnsupportedError(f"output {position} is no tensor that docc can hold: {output}")
         slot = scope.send(scope.values[output], None, scope.host.epilogue, Role.OUTPUT)
         scope.host.results.append(slot)

@@ -1,10 +1,10 @@
 """The translation of one FX graph, node by node.
 
 A node's value may exist on two sides. `values` has it as native code sees it: a tensor of
-`docc.ops`, a size, a scalar expression or a list of these. It is OPAQUE where docc cannot hold it,
-as with complex numbers and shapes that depend on data. `slots` has it as Python sees it, and is
-filled only on demand: Python receives whole tensors in eager's layout and takes views of them
-itself, so aliasing and strides come out as in eager mode.
+`docc.ops`, a complex pair of those, a size, a scalar expression or a list. It is OPAQUE where docc
+cannot hold it, as with a complex input or a shape that depends on data. `slots` has it as Python
+sees it, and is filled only on demand: Python receives whole tensors in eager's layout and takes
+views of them itself, so aliasing and strides come out as in eager mode.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ from torch.utils._pytree import tree_leaves
 
 from docc import ops
 from docc.errors import UnsupportedError
-from docc.pytorch.lowerings import DTYPES, Result, lower
+from docc.ops.fourier import Complex
+from docc.pytorch.lowerings import DTYPES, PARTS, Result, lower, lower_complex
 from docc.pytorch.translate import control_flow
 from docc.pytorch.translate.host import Fallback, Handover, Host, Slot, Step
 from docc.pytorch.translate.layouts import writable_strides
@@ -53,6 +54,10 @@ _CHECKED_WHILE_TRACING = (
 def fake(node: object) -> Any:
     """What tracing knew of a node's value."""
     return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+def is_complex(node: fx.Node) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in tree_leaves(fake(node)))
 
 
 def constants_of(*modules: fx.GraphModule) -> list[torch.Tensor]:
@@ -208,6 +213,8 @@ class Scope:
             args[0] is True or args[0] is TRUE
         ):
             return None
+        if any(map(is_complex, (node, *node.all_input_nodes))):
+            return self._complex(node, args, kwargs)
         if node.target in control_flow.LOWERINGS:
             return control_flow.LOWERINGS[node.target](self, value, *args, **kwargs)
         if not isinstance(node.target, OpOverload):
@@ -228,6 +235,18 @@ class Scope:
             for tensor, x in zip(lowered if several else [lowered], fakes, strict=True)
         ]
         return tensors if several else tensors[0]
+
+    def _complex(self, node: fx.Node, args: Any, kwargs: Any) -> Complex | ops.Tensor:
+        value = fake(node)
+        if any(isinstance(x, Expr) for x in tree_leaves((args, kwargs))):
+            raise UnsupportedError("a number that meets complex ones depends on data")
+        if isinstance(value, torch.Tensor) and value.dtype in PARTS:
+            self.sizes.shape(value.stride())  # Python may ask for it in this layout.
+            result = Result(PARTS[value.dtype], self.sizes.shape(value.shape))
+        else:
+            result = self.result(value)
+        lowered = lower_complex(self.graph, node.target, args, kwargs, result)
+        return lowered if isinstance(lowered, Complex) else self.tensor(lowered.field, value)
 
     def _scalar(self, node: fx.Node, value: object) -> Any:
         if not _only_describes(node):
@@ -286,6 +305,13 @@ class Scope:
                 assert value.strides is not None
                 strides = writable_strides(value.shape, value.strides)
                 self.slots[node] = self.send(value, strides, handover, role)
+            elif isinstance(value, Complex) and not _is_view(node):
+                strides = writable_strides(value.shape, self.sizes.shape(fake(node).stride()))
+                held = self.send(
+                    value.interleaved(), (*(2 * x for x in strides), 1), handover, role
+                )
+                self.slots[node] = self.host.slot()
+                handover.steps.append(Step(self.slots[node], _as_complex, (held,)))
             else:
                 self._replay(node, handover, role)
         return self.slots[node]
@@ -304,6 +330,10 @@ class Scope:
         args, kwargs = fx.map_arg((node.args, node.kwargs), fetch)
         self.slots[node] = self.host.slot()
         handover.steps.append(Step(self.slots[node], node.target, args, kwargs))
+
+
+def _as_complex(parts: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_complex(parts).detach()
 
 
 def _producer(node: fx.Node) -> fx.Node:

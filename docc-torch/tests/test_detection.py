@@ -1,0 +1,51 @@
+"""Operators that read or count at places that come from data."""
+
+import pytest
+import torch
+
+from docc.errors import DoccPerformanceWarning
+
+
+@pytest.fixture
+def ops():
+    return pytest.importorskip("torchvision.ops")
+
+
+def test_roi_align(compiled, ops):
+    def function(x, boxes):
+        return ops.roi_align(x, boxes, (3, 2), 0.5, 2), ops.roi_align(x, boxes, 4, 1.0, 3, True)
+
+    corners = torch.rand(40, 2) * 30 - 8
+    boxes = torch.cat([torch.randint(2, (40, 1)), corners, corners + torch.rand(40, 2) * 12], 1)
+    boxes[:2, 1:] = torch.tensor([[0, 0, 11, 9], [3, 3, 3, 3]])
+    x, function = torch.randn(2, 5, 9, 11), compiled(function)
+    function.check(x, boxes)
+    boxes[7, 0] = 2
+    with pytest.raises(IndexError):
+        function(x, boxes)
+
+
+def test_roi_align_with_a_grid_that_follows_the_box(compiled, ops):
+    function = compiled(lambda x, boxes: ops.roi_align(x, boxes, 2), fallback="warn")
+    with pytest.warns(DoccPerformanceWarning, match="sampling_ratio"):
+        function.check(torch.randn(1, 2, 9, 9), torch.tensor([[0.0, 1, 1, 8, 7]]))
+
+
+def test_deform_conv2d(compiled, ops):
+    def function(x, offsets, weight, bias, mask):
+        geometry = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
+        return (
+            ops.deform_conv2d(x, offsets, weight, bias, mask=mask, **geometry),
+            ops.deform_conv2d(x, offsets[:, :12].round(), weight, **geometry),
+        )
+
+    shapes = (2, 6, 7, 8), (2, 36, 4, 6), (4, 3, 3, 2), (4,), (2, 18, 4, 6)
+    compiled(function).check(*map(torch.randn, shapes))
+
+
+def test_histc(compiled):
+    edges = torch.arange(-30, 31) / 10
+    x = torch.cat([torch.randn(500), edges, torch.tensor([torch.nan, torch.inf, -torch.inf])])
+    compiled(
+        lambda x: (x.histc(7, -2.1, 1.4), x.histc(40, -2, 2), x.double().histc(3, 0, 2))
+    ).check(x)
