@@ -2,6 +2,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+import docc.pytorch
+from docc.runtime import GraphExecutor
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
@@ -16,6 +19,16 @@ def _fresh_inference_state():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def export(model, inputs, **options):
+        run = GraphExecutor(docc.pytorch.export(model, inputs, tmp_path / "model", **options))
+        run.set_output_type("torch")
+        return run
+
+    return export
 
 
 class Compiled:

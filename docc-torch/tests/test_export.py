@@ -25,16 +25,6 @@ class Forward(nn.Module):
         return self.function(x)
 
 
-@pytest.fixture
-def exported(tmp_path):
-    def export(model, inputs, **options):
-        run = GraphExecutor(docc.pytorch.export(model, inputs, tmp_path / "model", **options))
-        run.set_output_type("torch")
-        return run
-
-    return export
-
-
 def assert_matches(run, model, *inputs):
     expected = [x for x in torch.utils._pytree.tree_leaves(model(*inputs)) if x is not None]
     torch.testing.assert_close(run(*inputs), expected, rtol=1e-4, atol=1e-5)

@@ -13,7 +13,6 @@ from torch.utils import _pytree as pytree
 import docc.pytorch
 from docc import exporter
 from docc.errors import InputError
-from docc.runtime import GraphExecutor
 
 SIZES = ({0: Dim("rows"), 1: Dim("columns")},)
 
@@ -25,16 +24,6 @@ class Forward(nn.Module):
 
     def forward(self, x):
         return self.function(x)
-
-
-@pytest.fixture
-def exported(tmp_path):
-    def export(model, inputs, **options):
-        run = GraphExecutor(docc.pytorch.export(model, inputs, tmp_path / "model", **options))
-        run.set_output_type("torch")
-        return run
-
-    return export
 
 
 def refused_shapes(run, model):

@@ -11,7 +11,6 @@ from torch.nn import functional as F
 
 import docc.pytorch
 from docc.errors import InputError
-from docc.runtime import GraphExecutor
 
 
 class Forward(nn.Module):
@@ -21,16 +20,6 @@ class Forward(nn.Module):
 
     def forward(self, x, past):
         return self.function(x, past)
-
-
-@pytest.fixture
-def exported(tmp_path):
-    def export(model, inputs, **options):
-        run = GraphExecutor(docc.pytorch.export(model, inputs, tmp_path / "model", **options))
-        run.set_output_type("torch")
-        return run
-
-    return export
 
 
 def attend(x, past):
