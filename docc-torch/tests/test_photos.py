@@ -40,7 +40,7 @@ def resized(x):
     return [
         F.interpolate(x, (24, 41), mode=mode, antialias=antialias, align_corners=corners)
         for mode, antialias, corners in choices
-        if antialias or x.dtype is torch.uint8
+        if (antialias or x.dtype is torch.uint8) and corners <= (mode == "bilinear")
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import sympy
 import torch
+from torch._export.non_strict_utils import _override_builtin_ops
 from torch.export import ExportedProgram
 
 from docc.errors import UnsupportedError
@@ -45,6 +46,8 @@ def _guards_of_model(
         raise UnsupportedError("the program has conditions on shapes, but no example_inputs")
     sizes = DynamicSizes(program, inputs, wanted.zeros)
     arguments = graph_arguments(program, inputs, [sizes.fake(source.example) for source in inputs])
-    check(*(arguments[position] for position in user_positions(program)))
+    # The guards spell `torch.sym_min` as Python's `min`, which would branch on the example.
+    with _override_builtin_ops():
+        check(*(arguments[position] for position in user_positions(program)))
     renamed = dict(zip(sizes.dimensions, wanted.dimensions, strict=True))
     return [fact.xreplace(renamed) for fact in sizes.conditions()]
