@@ -1,5 +1,6 @@
 """Maps, reductions, scans and sorts, against the interpreter."""
 
+import re
 from random import Random
 
 import numpy as np
@@ -56,6 +57,39 @@ def test_pooling(program, seed):
         windows = pooling.sliding(x, [side, side], ceil=random.random() < 0.5, **steps)
         program.output(pool(x, windows))
     program.check()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_group_norm_of_channels_last_images(program, seed):
+    random = Random(seed)
+    for groups, width, dtype in [(8, 10, float32), (3, 2, float64), (5, 4, bfloat16)]:
+        batch, height = (program.symbol(n) if random.random() < 0.4 else n for n in (2, 9))
+        x = program.input(batch, groups * width, height, 7, dtype=dtype, order=[0, 2, 3, 1])
+        scale, shift = (program.parameter(groups * width, dtype=dtype) for _ in range(2))
+        program.output(activations.silu(normalization.group_norm(x, groups, scale, shift)))
+    # Sums over a group's channels and its pixels at once would have three axes.
+    assert not re.search(r"for r\d < \w+, r\d < \w+, r\d", program.check())
+
+
+def test_statistics_of_interleaved_groups_stay_apart_and_accurate(program):
+    x = normalization.in_groups(program.input(1, 24, 64, 64, order=[0, 2, 3, 1]), 4)
+    program.output(reductions.var(x, [2, 3, 4]), reductions.amax(x, [2, 3, 4]))
+    (image,) = random_inputs(program.sdfg)
+    image += 100
+    image[0, 7, 5, 5] = np.nan
+    program.check([image])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_that_end_within_a_vector(program, seed):
+    for length in (7, 21, 77):
+        x = program.input(5, length)
+        program.output(normalization.softmax(x), reductions.total(x, [1]), reductions.amin(x, [1]))
+    program.output(normalization.softmax(program.input(21, 50), 0))
+    inputs = random_inputs(program.sdfg)
+    for x in inputs:
+        x[1, -1], x[2, -4], x[3, 0] = np.nan, np.inf, -np.inf
+    program.check(inputs)
 
 
 def test_long_reductions_are_shared(program):

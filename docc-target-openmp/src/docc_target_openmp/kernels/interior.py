@@ -16,13 +16,17 @@ from collections.abc import Iterator, Sequence
 
 from docc.codegen.body import Body
 from docc.sdfg.scalar import TRUE, Expr, Memlet, Op, as_size, may_fault, memlets, select, stages
-from docc.sdfg.symbolic import Axis, Size, coefficient, larger, smaller
+from docc.sdfg.symbolic import Axis, Size, coefficient, hint, larger, smaller
 from docc.sdfg.terms import replace_terms, substitute
+from docc_target_openmp.kernels.reductions import cycles_of
 
 Stores = Sequence[tuple[Memlet, Expr]]
 
+_DEAR = 20
+"""In cycles: about those of `exp`."""
 
-def write_innermost(body: Body, lane: Axis, count: Size, stores: Stores) -> None:
+
+def write_innermost(body: Body, lane: Axis, count: Size, stores: Stores, lanes: int) -> None:
     """Do the stores for each value of `lane` below `count`."""
     values = [value for _, value in stores]
     reductions = stages(*values)
@@ -37,6 +41,10 @@ def write_innermost(body: Body, lane: Axis, count: Size, stores: Stores) -> None
 
     guards = (part for access in memlets(*values) for part in _conjuncts(access.guard))
     slacks = {guard: slack for guard in guards if (slack := _slack(guard, lane)) is not None}
+    if kind == "simd" and not slacks and _has_dear_remainder(count, values, lanes):
+        loop(0, count // lanes * lanes, [])
+        _write_remainder(body, lane, hint(count), stores, lanes)
+        return
     if not slacks or reductions or may_fault(*values):
         loop(0, count, [])
         return
@@ -56,6 +64,22 @@ def write_innermost(body: Body, lane: Axis, count: Size, stores: Stores) -> None
     loop(low, high, list(slacks))
     with body.loop(2, "rolled", "side") as side:
         loop(side * high, low + side * (count - low), [])
+
+
+def _has_dear_remainder(count: Size, values: Sequence[Expr], lanes: int) -> bool:
+    if not isinstance(count, int) or count < lanes or may_fault(*values):
+        return False
+    return count % lanes > 1 and all(cycles_of(value) >= _DEAR for value in values)
+
+
+def _write_remainder(body: Body, lane: Axis, count: int, stores: Stores, lanes: int) -> None:
+    """Compilers finish a loop with scalars. This computes one more vector, and keeps its end."""
+    for target, value in stores:
+        last = body.array(value.dtype, lanes, "last")
+        with body.loop(lanes, "simd", "lane") as i:
+            body.store(last.at(i), substitute(value, {lane: count - lanes + i}))
+        with body.loop(lanes, "unrolled", "lane", start=-count % lanes) as i:
+            body.store(substitute(target, {lane: count - lanes + i}), last.at(i))
 
 
 def _conjuncts(guard: Expr) -> Iterator[Expr]:

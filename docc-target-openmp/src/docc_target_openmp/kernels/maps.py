@@ -17,13 +17,13 @@ from functools import partial
 from docc.codegen.serial import write_serial_map
 from docc.schedule.maps import in_memory_order
 from docc.sdfg.nodes import Map
-from docc.sdfg.primitives import cost_of
 from docc.sdfg.reindex import reordered, stride
-from docc.sdfg.scalar import Expr, Op, Reduce, stages
+from docc.sdfg.scalar import Reduce, stages
 from docc.sdfg.symbolic import Axis, Size, ceil_div, hint, smaller, span, volume
-from docc.sdfg.terms import free, substitute, walk
+from docc.sdfg.terms import free, substitute
 from docc_target_openmp.kernels.interior import write_innermost
 from docc_target_openmp.kernels.reductions import (
+    cycles_of,
     is_contiguous,
     reduce_across,
     reduce_along,
@@ -47,7 +47,7 @@ def write_map(writer: Writer, node: Map) -> None:
         return
     node = _with_long_inner_axis(in_memory_order(node))
     *others, inner = node.axes
-    node = Map(node.axes, node.target, unroll_windows(node.value, inner))
+    node = Map(node.axes, node.target, unroll_windows(node))
     reductions = stages(node.value)
     varying = [stage for stage in reductions if inner in stage.free]
     across = not all(is_contiguous(stage) for stage in varying)
@@ -65,7 +65,7 @@ def write_map(writer: Writer, node: Map) -> None:
     if reductions:
         outer = sorted((a for a in others if rows(a)), key=lambda axis: -rows(axis))
         if across:
-            block = _at_most(inner.extent, 4 * writer.cpu.lanes(varying[0].dtype))
+            block = _block_across(inner, outer, writer.cpu.lanes(varying[0].dtype))
     elif (turned := _read_contiguously(node, others, inner)) is not None:
         # A transposition. In blocks, each cache line that is read stays until it is used up.
         outer, block = [a for a in others if a is not turned], _at_most(inner.extent, 64)
@@ -107,7 +107,7 @@ def _write_nest(
                 for at_short in itertools.product(*(range(hint(axis.extent)) for axis in short))
             ]
             stores = [(substitute(target, place), substitute(value, place)) for place in places]
-            write_innermost(body, lane, count, stores)
+            write_innermost(body, lane, count, stores, writer.cpu.lanes(node.value.dtype))
 
 
 def _with_long_inner_axis(node: Map) -> Map:
@@ -133,6 +133,17 @@ def _is_plenty(axes: Sequence[Axis]) -> bool:
     return span(volume(axis.extent for axis in axes))[0] >= _ENOUGH_ITEMS
 
 
+def _block_across(inner: Axis, outer: Sequence[Axis], lanes: int) -> int:
+    """Longer runs suit the prefetcher, as long as they leave enough items to share."""
+    others = volume(axis.extent for axis in outer)
+    block = 4 * lanes
+    while (
+        block < _STREAMED_BLOCK and span(others * (inner.extent // (2 * block)))[0] >= _ENOUGH_ITEMS
+    ):
+        block *= 2
+    return _at_most(inner.extent, block)
+
+
 def _at_most(extent: Size, limit: int) -> int:
     return min(extent, limit) if isinstance(extent, int) else limit
 
@@ -151,13 +162,10 @@ def _read_contiguously(node: Map, others: Sequence[Axis], inner: Axis) -> Axis |
 def _cycles(node: Map, lanes: int) -> Size:
     """For the whole map, roughly."""
 
-    def each(value: Expr) -> int:
-        return 2 + sum(cost_of(term.name) for term in walk(value) if isinstance(term, Op))
-
     def points(stage: Reduce) -> Size:
         return volume(v.extent for v in {*stage.free, *stage.axes} if isinstance(v, Axis))
 
-    work = volume(node.shape) * each(node.value)
+    work = volume(node.shape) * cycles_of(node.value)
     for stage in stages(node.value):
-        work = work + points(stage) * each(stage.body)
+        work = work + points(stage) * cycles_of(stage.body)
     return work * 2 // lanes

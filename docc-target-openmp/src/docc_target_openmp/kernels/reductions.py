@@ -14,14 +14,26 @@ from docc.codegen.body import Body
 from docc.codegen.loops import Pointer
 from docc.schedule.reductions import accumulated, accumulator_type, has_contiguous_axis, loop_nest
 from docc.sdfg.dtypes import float32
-from docc.sdfg.scalar import Expr, Memlet, Op, Reduce, cast, const, op, stages
+from docc.sdfg.nodes import Map
+from docc.sdfg.primitives import cost_of
+from docc.sdfg.scalar import Expr, Memlet, Op, Reduce, cast, const, op, select, stages
 from docc.sdfg.symbolic import Axis, Size, hint, span, volume
 from docc.sdfg.terms import Term, Visit, replace_terms, rewrite, substitute, walk
 from docc_target_openmp.isa.cpu import Cpu
 
 _LARGEST_WINDOW = 27
+_MOST_REPEATS = 4
 _LONGEST_FLOAT32_SUM = 512
 """Terms per lane."""
+_ROWS_AT_ONCE = 8
+"""Totals across lanes lie in memory, where each step waits for the last one's store."""
+_CHEAP_TERM = 8
+"""In cycles. A dearer term hides that wait."""
+
+
+def cycles_of(value: Expr) -> int:
+    """For one vector, roughly."""
+    return 2 + sum(cost_of(term.name) for term in walk(value) if isinstance(term, Op))
 
 
 def is_contiguous(stage: Reduce) -> bool:
@@ -29,9 +41,18 @@ def is_contiguous(stage: Reduce) -> bool:
     return has_contiguous_axis(stage, 16)
 
 
-def unroll_windows(value: Expr, inner: Axis) -> Expr:
+def unroll_windows(node: Map) -> Expr:
+    """The map's value. Its last axis is the one that is vectorised."""
+    inner = node.axes[-1]
+
+    def uses(stage: Reduce) -> int:
+        """How often each of its results is needed. Written out, it is computed that often."""
+        return hint(volume(axis.extent for axis in node.axes if axis not in stage.free))
+
     def rule(term: Term, visit: Visit) -> Expr | None:
         if not isinstance(term, Reduce) or inner not in term.free or is_contiguous(term):
+            return None
+        if uses(term) > _MOST_REPEATS:
             return None
         extents = [axis.extent for axis in term.axes]
         body = visit(term.body)
@@ -46,7 +67,7 @@ def unroll_windows(value: Expr, inner: Axis) -> Expr:
             total = accumulated(term.name, total, other)
         return total
 
-    return rewrite(value, rule)
+    return rewrite(node.value, rule)
 
 
 def reduce_along(cpu: Cpu, body: Body, stage: Reduce) -> Expr:
@@ -62,17 +83,23 @@ def reduce_along(cpu: Cpu, body: Body, stage: Reduce) -> Expr:
     with body.loop(lanes, "simd", "lane") as lane:
         body.store(partial.at(lane), const(stage.identity.value, dtype))
 
-    def accumulate(at: Sequence[Size], start: Size, count: Size) -> None:
-        nested = any(inner in part.free for part in stages(nest.value))
+    nested = any(inner in part.free for part in stages(nest.value))
+
+    def accumulate(at: Sequence[Size], start: Size, count: Size, skipped: Size = 0) -> None:
         with body.loop(lanes, "serial" if nested else "simd", "lane", stop=count) as lane:
             term = cast(nest.over((), [*at, start + lane]).value, dtype)
-            body.store(partial.at(lane), accumulated(stage.name, partial.at(lane), term))
+            total = accumulated(stage.name, partial.at(lane), term)
+            body.store(partial.at(lane), select(op("le", skipped, lane), total, partial.at(lane)))
 
     with body.loops(axis.extent for axis in outer) as at:
         if (blocks := inner.extent // lanes) != 0:
             with body.loop(blocks, "rolled", "block") as block:
                 accumulate(at, block * lanes, lanes)
-        if (left := inner.extent % lanes) != 0:
+        left = inner.extent % lanes
+        if isinstance(inner.extent, int) and hint(left) > 1 and not nested:
+            # A whole vector that ends with the row costs less than scalars for what is left.
+            accumulate(at, inner.extent - lanes, lanes, skipped=lanes - left)
+        elif left != 0:
             accumulate(at, blocks * lanes, left)
     return cast(fold_lanes(body, stage.name, partial, lanes), stage.dtype)
 
@@ -105,9 +132,23 @@ def _across(body: Body, stage: Reduce, lane: Axis, count: Size) -> Expr:
     totals = body.array(dtype, hint(lane.extent), "totals")
     with body.loop(lane.extent, "simd", "lane") as position:
         body.store(totals.at(position), const(stage.identity.value, dtype))
-    with body.loops(nest.shape) as at:
-        term = reduce_across(body, nest.over((), at).value, lane, count, set())
+
+    def accumulate(at: Sequence[Size], rows: Sequence[Size]) -> None:
+        values = [nest.over((), [*at, row]).value for row in rows]
+        term, *others = (reduce_across(body, value, lane, count, set()) for value in values)
+        for other in others:
+            term = accumulated(stage.name, term, other)
         with body.loop(lane.extent, "simd", "lane", stop=count) as position:
             term = cast(substitute(term, {lane: position}), dtype)
             body.store(totals.at(position), accumulated(stage.name, totals.at(position), term))
+
+    *outer, rows = nest.shape
+    is_cheap = not stages(nest.value) and cycles_of(nest.value) <= _CHEAP_TERM
+    step = _ROWS_AT_ONCE if is_cheap and hint(rows) >= _ROWS_AT_ONCE else 1
+    with body.loops(outer) as at:
+        with body.loop(rows // step, "serial", "rows") as n:
+            accumulate(at, [n * step + row for row in range(step)])
+        if rows % step != 0:
+            with body.loop(rows, "serial", "row", start=rows // step * step) as row:
+                accumulate(at, [row])
     return cast(totals.at(lane), stage.dtype)
