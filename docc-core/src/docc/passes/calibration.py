@@ -37,7 +37,7 @@ def with_steps(sdfg: SDFG) -> tuple[SDFG, list[Container]]:
     graph.body += sdfg.body
     for position, node in layers(sdfg):
         if (key := _rounded(node)) not in given:
-            shapes = [key[0].shape[key[1]]], []
+            shapes = [(key[0].shape[key[1]],), ()]
             given[key] = [graph.declare(float32, shape, Role.PARAMETER) for shape in shapes]
         graph.body[position] = noted(node, Calibrated, *(c.field for c in given[key]))
     return graph.finish(), [container for pair in given.values() for container in pair]
