@@ -24,7 +24,7 @@ _TAKE_EMPTY_TENSORS = {
     for name in (
         *("cat", "concat", "concatenate", "stack"),
         *("alias", "detach", "detach_", "clone", "contiguous", "to", "_to_copy", "type_as"),
-        *("permute", "transpose", "unsqueeze", "expand", "slice"),
+        *("permute", "t", "transpose", "unsqueeze", "expand", "slice"),
         *("arange", "zeros", "ones", "full", "new_zeros", "new_ones", "new_full"),
         *("sym_size", "sym_numel", "_assert_tensor_metadata"),
     )
