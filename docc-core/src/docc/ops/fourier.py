@@ -96,20 +96,22 @@ def to_real(half: Complex, dim: int, length: Size) -> Tensor:
 def _of_columns(parts: list[Tensor], length: int, sign: int) -> Complex:
     """Cooley and Tukey's method, with two factors that are as equal as can be.
 
-    `parts` are the real part, [length, columns], and the imaginary one if there is one.
+    `parts` are the real part, [..., length, columns], and the imaginary one if there is one.
     """
     outer = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
     if length <= _WHOLE or outer == 1:
         return _by_product(parts, length, sign)
-    inner, columns = length // outer, parts[0].shape[1]
-    first = _of_columns([views.reshape(p, (outer, inner * columns)) for p in parts], outer, sign)
-    roots = _roots(parts[0], (outer, inner), length, sign).each(lambda p: views.unsqueeze(p, 2))
-    turned = first.each(lambda p: views.reshape(p, (outer, inner, columns))) * roots
-    turned = turned.each(
-        lambda p: views.reshape(views.transpose(p, 0, 1), (inner, outer * columns))
-    )
-    second = _of_columns([turned.real, turned.imag], inner, sign)
-    return second.each(lambda p: views.reshape(p, (length, columns)))
+    inner, (*batch, _, columns) = length // outer, parts[0].shape
+
+    # Each step takes the other factor as a batch, so no index has to be divided by `columns`.
+    def swapped(x: Tensor) -> Tensor:
+        return views.transpose(x, -3, -2)
+
+    rows = [swapped(views.reshape(p, (*batch, outer, inner, columns))) for p in parts]
+    roots = _roots(parts[0], (inner, outer), length, sign).each(lambda p: views.unsqueeze(p, 2))
+    turned = (_of_columns(rows, outer, sign) * roots).each(swapped)
+    result = _of_columns([turned.real, turned.imag], inner, sign).each(swapped)
+    return result.each(lambda p: views.reshape(p, (*batch, length, columns)))
 
 
 def _by_product(parts: list[Tensor], length: int, sign: int) -> Complex:
@@ -118,8 +120,8 @@ def _by_product(parts: list[Tensor], length: int, sign: int) -> Complex:
     roots = _roots(parts[0], (length, length), length, sign)
     blocks = [cat([roots.real, roots.imag]), cat([-roots.imag, roots.real])]
     # On the left, the table is not taken for a layer's weights, which may be quantised.
-    product = cat(blocks[: len(parts)], 1) @ cat(parts)
-    return Complex(*views.split(product, [length, length]))
+    product = cat(blocks[: len(parts)], 1) @ cat(parts, -2)
+    return Complex(*views.split(product, [length, length], -2))
 
 
 def _roots(like: Tensor, shape: Shape, length: int, sign: int) -> Complex:
