@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -250,3 +252,16 @@ def test_names_are_asked_for_where_the_order_could_mislead(
     monkeypatch.setattr(exporter, "compile_bundle", stop)
     assert by_name_only(Keywords(), args, kwargs=kwargs) == of_module
     assert by_name_only(torch.export.export(Keywords(), args, kwargs), None) == of_program
+
+
+def test_pytorch_still_decomposes_in_a_process_that_has_exported(tmp_path):
+    script = f"""
+import torch, docc.pytorch
+model, x = torch.nn.Upsample(scale_factor=2), torch.randn(1, 2, 3, 3)
+docc.pytorch.export(model, x, {str(tmp_path)!r})
+resize = torch.ops.aten._upsample_nearest_exact1d
+table = torch._decomp.get_decompositions([resize])  # ONNX's exporter asks for it too.
+program = torch.export.export(model, (x,)).run_decompositions(table)
+assert torch.equal(program.module()(x), model(x))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -7,7 +7,6 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from docc.cli import Commands
-from docc.compiler.options import PRECISIONS
 from docc.errors import FormatError, UnsupportedError
 
 
@@ -23,7 +22,7 @@ def add_commands(commands: Commands) -> None:
     )
     parser.add_argument("--math", choices=("fast", "strict"), default="fast")
     parser.add_argument("--tune", action="store_true", help="measure kernels on this machine")
-    parser.add_argument("--quantize", choices=PRECISIONS, help="multiply in a lower precision")
+    parser.add_argument("--quantize", help="multiply in a lower precision: bf16, int8 or int4")
     parser.set_defaults(action=_compile)
 
 

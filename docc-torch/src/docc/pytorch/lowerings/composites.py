@@ -11,6 +11,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 
 from docc.pytorch.lowerings import recurrence, resampling
+from docc.pytorch.lowerings.decomposition import decompositions
 
 _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 
@@ -26,6 +27,9 @@ def whole_recurrence() -> Iterator[None]:
 
 def whole_operators() -> AbstractContextManager[None]:
     """While decomposing under this, each recurrent layer and each interpolation is one operator."""
+    # Building the table makes PyTorch list its composites, once for the process. The list must
+    # show its own kernels, or every later `run_decompositions` and ONNX export fails.
+    decompositions()
     return _replacing({**recurrence.COMPOSITES, **resampling.COMPOSITES})
 
 
