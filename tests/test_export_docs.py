@@ -1,4 +1,4 @@
-"""The snippets of the pages on options, deployment, the builder and the format."""
+"""The snippets of the pages on options, precision, deployment, the builder and the format."""
 
 import json
 import re
@@ -40,6 +40,8 @@ def test_the_snippets_run(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCC_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     exec("".join(snippets("builder.md", "python")), {})
+    torch.manual_seed(0)
+    exec("".join(snippets("precision.md", "python")), {})
     names = {}
     exec("".join(snippets("deployment.md", "python")), names)
     model, x = names["model"], torch.ones(2, 4)
