@@ -11,6 +11,7 @@ from torchvision.models.mobilenetv3 import InvertedResidualConfig
 
 from docc.pytorch import refresh_weights
 from docc.pytorch.run import weights
+from docc.runtime.instance import Instance
 
 TEXT = {"vocab_size": 200, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
 
@@ -160,8 +161,16 @@ def smollm2():
 
 
 @pytest.mark.parametrize("make", [gpt2, smollm2])
-def test_generation(make):
+def test_generation(make, monkeypatch):
     model, prompt = realistic(make(), tokens(1, 8)), tokens(1, 7)
+    sizes, allocate = {}, Instance.allocate
+
+    def measured(instance, size):
+        block = allocate(instance, size)
+        sizes[block.address] = size
+        return block
+
+    monkeypatch.setattr(Instance, "allocate", measured)
 
     def generate():
         settings = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False}
@@ -174,7 +183,7 @@ def test_generation(make):
     assert_agrees(torch.cat(actual.logits), torch.cat(expected.logits))
     assert len(graphs) <= 3
     # The graphs share what they pack. A second copy would double these bytes.
-    packed = sum(copy.buffer.size for copy in weights._copies.values())
+    packed = sum(sizes.get(copy.buffer.address, 0) for copy in weights._copies.values())
     assert 0 < packed < 1.25 * sum(parameter.nbytes for parameter in model.parameters())
 
 
