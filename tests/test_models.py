@@ -11,7 +11,7 @@ from torchvision.models.mobilenetv3 import InvertedResidualConfig
 
 from docc.pytorch import refresh_weights
 from docc.pytorch.run import weights
-from docc.runtime.instance import Instance
+from docc.runtime.launcher import Launcher
 
 TEXT = {"vocab_size": 200, "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
 
@@ -163,14 +163,14 @@ def smollm2():
 @pytest.mark.parametrize("make", [gpt2, smollm2])
 def test_generation(make, monkeypatch):
     model, prompt = realistic(make(), tokens(1, 8)), tokens(1, 7)
-    sizes, allocate = {}, Instance.allocate
+    sizes, allocate = {}, Launcher.allocate
 
-    def measured(instance, size):
-        block = allocate(instance, size)
+    def measured(launcher, size):
+        block = allocate(launcher, size)
         sizes[block.address] = size
         return block
 
-    monkeypatch.setattr(Instance, "allocate", measured)
+    monkeypatch.setattr(Launcher, "allocate", measured)
 
     def generate():
         settings = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False}
