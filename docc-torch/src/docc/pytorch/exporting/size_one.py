@@ -246,7 +246,8 @@ class _Retracer:
             return tensor
 
         args, kwargs = pytree.tree_map_only(torch.Tensor, resized, self.program.example_inputs)
-        return torch.export.export(self.model, args, kwargs, dynamic_shapes=dynamic)
+        shapes = dynamic.dynamic_shapes(self.model, args, kwargs)
+        return torch.export.export(self.model, args, kwargs, dynamic_shapes=shapes)
 
 
 def _without_idle_limits(fact: sympy.Basic, ranges: dict[sympy.Symbol, Any]) -> sympy.Basic:
