@@ -15,8 +15,10 @@ import pytest
 import safetensors.numpy
 
 from docc.builder import Builder
-from docc.errors import FormatError, TargetError
+from docc.errors import FormatError, OptionError, TargetError
+from docc.exporter import Extras, write_folder
 from docc.runtime import GraphExecutor
+from docc.runtime.manifest import Bundle, read_extra, read_manifest
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -223,6 +225,32 @@ def test_exporting_again_leaves_the_folder_and_others_files_as_they_are(copy, af
     monkeypatch.chdir("empty")
     affine.export(".", "openmp")
     assert Path(MANIFEST).exists() and Path().stat().st_mode & 0o777 == 0o700
+
+
+def test_extra_files_come_and_go_with_their_export_unless_they_are_the_users(
+    folder, copy, run_in_c
+):
+    def export(**files):
+        extras = Extras({f"{name}.txt": text for name, text in files.items()}, {"note": [1]})
+        write_folder(copy, Bundle.read(folder), GraphExecutor(folder).params, extras)
+        return {file.stem: file.read_bytes() for file in copy.glob("*.txt")}
+
+    (copy / "mine.txt").write_bytes(b"mine")
+    assert export(a=b"1", b=b"2", c=b"3") == {"a": b"1", "b": b"2", "c": b"3", "mine": b"mine"}
+    manifest = read_manifest(copy)
+    assert manifest["note"] == [1] and read_extra(copy, manifest, "a.txt") == b"1"
+    assert read_extra(copy, manifest, "mine.txt") is None and run_in_c(copy).returncode == 0
+
+    (copy / "c.txt").write_bytes(b"edited")
+    with pytest.raises(FormatError, match=r"c\.txt was changed"):
+        read_extra(copy, manifest, "c.txt")
+    for name in ("mine", "c"):
+        with pytest.raises(FormatError, match=rf"{name}\.txt is no part of the export"):
+            export(**{name: b"new"})
+    assert export(a=b"4") == {"a": b"4", "c": b"edited", "mine": b"mine"}
+    for name in ("../a.txt", "manifest.json", "weights.safetensors"):
+        with pytest.raises(OptionError, match="cannot carry"):
+            Extras({name: b""})
 
 
 def test_a_weights_file_of_ones_own_needs_no_checksum(copy, affine, run_in_c):

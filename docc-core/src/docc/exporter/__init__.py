@@ -1,6 +1,6 @@
 """Turns a `Model` into a folder that runs on its own."""
 
-from docc.exporter.folder import check_destination, write_folder
+from docc.exporter.folder import Extras, check_destination, write_folder
 from docc.exporter.libraries import compile_bundle
 
-__all__ = ["check_destination", "compile_bundle", "write_folder"]
+__all__ = ["Extras", "check_destination", "compile_bundle", "write_folder"]

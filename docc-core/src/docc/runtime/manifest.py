@@ -16,6 +16,8 @@ from docc.errors import FormatError
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 
 _MAX_MANIFEST_BYTES = 16 << 20
 _MAX_LIBRARY_BYTES = 1 << 30
@@ -63,8 +65,8 @@ def spec_text(spec: Mapping[str, Any]) -> str:
     return f"{spec['dtype']}[{', '.join(map(str, spec['shape']))}]"
 
 
-def crc_of(library: bytes) -> str:
-    return f"{zlib.crc32(library):08x}"
+def crc_of(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}"
 
 
 def identify(manifest: Manifest, keys: Sequence[str] = _IDENTIFYING) -> str:
@@ -104,6 +106,20 @@ def read_manifest(folder: Path) -> Manifest:
                 raise FormatError(f"{path} was changed after the export: it has other entries")
             return manifest
     raise FormatError(f"{path} is incomplete, or is not the manifest of a docc model")
+
+
+def read_extra(folder: Path, manifest: Manifest, name: str) -> bytes | None:
+    """One of the export's extra files, or None if it has none of that name."""
+    for extra in manifest.get("extra_files", ()):
+        if extra["name"] == name:
+            content = _read(folder / name, _MAX_LIBRARY_BYTES)
+            if crc_of(content) != extra["checksum"]:
+                raise FormatError(
+                    f"{folder / name} was changed, or is from another export: its checksum is not "
+                    "the manifest's. Copy it again."
+                )
+            return content
+    return None
 
 
 def _is_library(entry: object) -> bool:

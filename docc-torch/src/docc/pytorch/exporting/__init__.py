@@ -16,6 +16,7 @@ from docc.compiler import Options
 from docc.errors import FormatError, OptionError
 
 if TYPE_CHECKING:
+    from docc.exporter import Extras
     from docc.pytorch.exporting.tracing import Method
 
 
@@ -33,6 +34,7 @@ def export(
     quantize: str | None = None,
     calibration: Iterable[Any] | None = None,
     exclude: Sequence[str] = (),
+    extras: Extras | None = None,
 ) -> Path:
     """Compile `model` into the folder `path`, for `GraphExecutor`, C and C++.
 
@@ -46,6 +48,8 @@ def export(
 
     `quantize` is "bf16", "int8" or "int4", and leaves alone the modules that `exclude` names. With
     "int8", `calibration` gives samples of the inputs, from which the activations' steps are fixed.
+
+    `extras` are files and settings that the folder carries, such as a generator's tokenizer.
     """
     # Whoever only uses torch.compile does not wait for these, nor need safetensors.
     from docc import exporter
@@ -59,7 +63,7 @@ def export(
     precision.check_arguments(quantize, calibration, exclude)
     if calibration is not None and entries is not None:
         raise OptionError("calibration works for one method only, and so not with entries")
-    exporter.check_destination(path)
+    exporter.check_destination(path, extras.files if extras else ())
     with torch.no_grad():
         if entries is not None:
             if example_inputs is not None or kwargs:
@@ -78,7 +82,7 @@ def export(
     if calibration is not None:
         described, weights = precision.calibrated(described, weights, calibration, options)
     bundle, _ = exporter.compile_bundle(described, chosen, options)
-    exporter.write_folder(path, bundle, weights)
+    exporter.write_folder(path, bundle, weights, extras)
     return Path(path)
 
 
