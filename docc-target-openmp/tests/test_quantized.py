@@ -5,18 +5,23 @@ import platform
 import numpy as np
 import pytest
 
-from docc.compiler import compile_sdfg
-from docc.ops import activations, convolution, products, views
+from docc.compiler import Options, compile_sdfg
+from docc.ops import activations, convolution, indexing, products, views
+from docc.passes.inline import fuse_pointwise
+from docc.passes.prepare import split_prepare
 from docc.passes.quantize import quantize_products
+from docc.passes.simplify import share_equal_nodes
 from docc.plugins import find_target
-from docc.sdfg import Library, interpret
-from docc.sdfg.dtypes import bfloat16, float32, int8, int32
+from docc.sdfg import Library, Role, interpret
+from docc.sdfg.dtypes import bfloat16, float32, int8, int32, int64
 from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
 from docc.testing import assert_matches_interpreter, harness, random_inputs
 from docc_target_openmp.isa import dots
 from docc_target_openmp.planning import integers
 
-MACHINES = ["native", "x86-64-v3", "x86-64-v2", "aarch64", "aarch64-dot"]
+VNNI = "x86-64"
+"""This machine gets the plans for VNNI, and has the instruction written out as a loop."""
+MACHINES = ["native", "x86-64-v3", "x86-64-v2", VNNI, "aarch64", "aarch64-dot"]
 
 
 def add_integer_products(program):
@@ -35,21 +40,17 @@ def add_integer_products(program):
     return inputs
 
 
+@pytest.fixture(autouse=True)
+def _vnni_on_any_cpu(monkeypatch, request):
+    if "machine" in request.fixturenames and request.getfixturevalue("machine") == VNNI:
+        monkeypatch.setattr(integers, "integer_dot", lambda *_, **__: dots.UINT8_QUADS)
+
+
 @pytest.mark.parametrize("machine", MACHINES)
 def test_integer_products_are_exact_at_the_extremes(program, machine):
     listing = program.check(add_integer_products(program), threads=[3])
-    assert listing.count(dots.integer_dot(program.target.cpu).name) == 3
-    assert ("int8_quads" in listing) == (machine == "aarch64-dot") or machine == "native"
-
-
-def test_unsigned_rows_are_planned_to_give_the_same_sums(program, monkeypatch):
-    """Through the interpreter, so that it also runs on a CPU without VNNI."""
-    monkeypatch.setattr(integers, "integer_dot", lambda cpu: dots.UINT8_QUADS)
-    inputs, planned = add_integer_products(program), program.optimised()
-    assert repr(planned).count("uint8_quads") == 3
-    got, wanted = (interpret(sdfg, inputs, program.sizes) for sdfg in (planned, program.sdfg))
-    for pair in zip(got, wanted, strict=True):
-        np.testing.assert_array_equal(*pair)
+    assert listing.count(integers.integer_dot(program.target.cpu, False).name) == 3
+    assert ("int8_quads" in listing) == (machine in ("aarch64-dot", VNNI)) or machine == "native"
 
 
 @pytest.mark.parametrize("arch", ["cascadelake", "alderlake", "skylake-avx512"])
@@ -78,23 +79,24 @@ def test_quantized_layers(program, mode, machine):
 
 
 @pytest.mark.parametrize("machine", MACHINES)
-def test_int4_products_are_exact_at_the_extremes(program, machine):
+def test_grouped_products_are_exact_at_the_extremes(program, machine):
     """With steps that are small powers of two, even the float sums are exact."""
     random, inputs = np.random.default_rng(0), []
-    for m, k, n in [(1, 1120, 33), (13, 32, 5)]:
+    for m, k, n, bits in [(1, 1120, 33, 4), (13, 32, 5, 4), (1, 1120, 17, 8), (7, 64, 5, 8)]:
+        top = 1 << bits - 1
         rows = program.symbol(m) if m > 1 and machine == "native" else m
         a, b = program.input(rows, k, dtype=int8), program.parameter(k, n, dtype=int8)
         steps = program.input(rows, k // 32), program.parameter(k // 32, n, dtype=bfloat16)
-        program.output(products.call(GroupedMatmul(32), [a, b, *steps], (rows, n), float32))
+        program.output(products.call(GroupedMatmul(32, bits), [a, b, *steps], (rows, n), float32))
         inputs += [
             random.choice(np.int8([-128, -128, 127, 127, -1, 53]), (m, k)),
-            random.integers(-8, 8, (k, n), np.int8),
+            random.integers(-top, top, (k, n), np.int8),
             random.choice(np.float32([1, 2]), (m, k // 32)),
             random.choice([-2, -1, 1], (k // 32, n)).astype(bfloat16.numpy),
         ]
-    inputs[0][:, :32], inputs[1][:32] = -128, -8
+        inputs[-4][:, :32], inputs[-3][:32, 0], inputs[-3][:32, 1] = -128, -top, top - 1
     compiled, planned = compile_sdfg(program.sdfg, program.target), program.optimised()
-    assert compiled.sdfg.count("TiledInt4Matmul") == 2
+    assert compiled.sdfg.count("TiledGroupedMatmul") == 4
     wanted = interpret(program.sdfg, inputs, program.sizes)
     got = harness.execute(program.sdfg, compiled, inputs, program.sizes, threads=3)
     for results in (got, interpret(planned, inputs, program.sizes)):
@@ -109,12 +111,30 @@ def test_int4_layers_that_have_no_whole_groups_get_int8(program, machine):
         program.output(activations.relu(y))
     sdfg = quantize_products(program.sdfg, "int4")
     listing = assert_matches_interpreter(sdfg, program.target, threads=[2]).sdfg
-    assert (listing.count("TiledInt4Matmul"), listing.count("TiledMatmul")) == (1, 1)
+    assert (listing.count("TiledGroupedMatmul"), listing.count("TiledMatmul")) == (1, 1)
 
 
-def test_the_product_that_scores_a_vocabulary_keeps_int8(program):
+@pytest.mark.parametrize(("mode", "bits"), [("int8", [8, 8]), ("int4", [8, 4])])
+def test_a_model_that_scores_a_vocabulary_has_groups(program, mode, bits):
     for depth in (64, 4096):
         program.output(products.linear(program.input(1, depth), program.parameter(20_000, depth)))
-    nodes = quantize_products(program.sdfg, "int4").body
-    kinds = [type(node.operation) for node in nodes if isinstance(node, Library)]
-    assert kinds == [IntegerProduct, GroupedMatmul]
+    nodes = quantize_products(program.sdfg, mode).body
+    assert [node.operation.bits for node in nodes if isinstance(node, Library)] == bits
+
+
+@pytest.mark.parametrize("mode", ["bf16", "int8", "int4"])
+def test_a_table_is_rounded_once_for_its_lookups_and_its_layer(program, mode):
+    table, ids = program.parameter(300, 64), program.input(5, dtype=int64)
+    rows = indexing.embedding(table, ids)
+    program.output(rows, products.linear(rows, table))
+    sdfg = share_equal_nodes(quantize_products(fuse_pointwise(program.sdfg), mode))
+    sdfg = split_prepare(sdfg)
+    assert not any(table.field.value.container in node.reads for node in sdfg.body)
+    packed = sum(np.prod(c.shape) * c.dtype.bytes for c in sdfg.having(Role.PACKED))
+    assert packed / (300 * 64 * 4) <= {"bf16": 0.5, "int8": 0.3, "int4": 0.17}[mode]
+
+    inputs = [np.random.default_rng(0).normal(size=(300, 64)).astype("f"), np.arange(5) * 74]
+    compiled = compile_sdfg(program.sdfg, program.target, Options(quantize=mode))
+    got, _ = harness.execute(program.sdfg, compiled, inputs)
+    error = np.linalg.norm(got - inputs[0][inputs[1]]) / np.linalg.norm(got)
+    assert 1e-3 < error < {"bf16": 3e-3, "int8": 2e-2, "int4": 0.1}[mode]

@@ -76,7 +76,7 @@ def is_layer(node: Library, constant: set[str]) -> bool:
 
 
 def exclude_layers(sdfg: SDFG, parameters: Collection[str]) -> SDFG:
-    """Those whose weights come from any of these containers."""
+    """Those whose weights come from any of these containers, and the tables among those."""
     body, derived = [*sdfg.body], set(parameters)
     for node in body:
         if derived.intersection(node.reads):
@@ -84,7 +84,8 @@ def exclude_layers(sdfg: SDFG, parameters: Collection[str]) -> SDFG:
     for position, node in layers(sdfg):
         if any(access.container in derived for access in memlets(node.operands[1].value)):
             body[position] = noted(node, Excluded)
-    return sdfg.with_body(body)
+    exact = {name: replace(sdfg.containers[name], exact=True) for name in parameters}
+    return replace(sdfg, containers={**sdfg.containers, **exact}).with_body(body)
 
 
 def noted(node: Library, note: type[Noted], *operands: Field) -> Library:

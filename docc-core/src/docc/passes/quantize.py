@@ -13,50 +13,109 @@ All are ordinary nodes, so the interpreter defines the result and any target can
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from docc.passes.layers import Calibrated, Noted, is_layer
+from docc.passes.layers import Calibrated, Noted, is_layer, layers
 from docc.passes.rounding import (
+    round_activation_groups,
     round_activations,
-    round_groups_to_int4,
-    round_groups_to_int8,
     round_to_fixed_steps,
+    round_weight_groups,
     round_weights,
 )
+from docc.passes.tables import table_reader
 from docc.passes.usage import constants
 from docc.sdfg.dtypes import bfloat16, float32, int32
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import SDFG, Field, Library, positions, result_of
+from docc.sdfg.nodes import SDFG, Computation, Field, Library, positions, result_of
 from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
 from docc.sdfg.scalar import Expr, cast, widen
 from docc.sdfg.symbolic import hint
 from docc.sdfg.terms import replace_terms
 
 _GROUP = 32
-"""Weights that share a step in int4. With that step, each takes 4.5 bits."""
+"""Weights that share a step, where a row has several. The step adds half a bit to each."""
 _SMALLEST_VOCABULARY = 16_384
-"""A product this wide, and far wider than deep, scores tokens. Its errors go straight out."""
 
 
 def quantize_products(sdfg: SDFG, mode: str) -> SDFG:
     graph, constant = Graph.refilling(sdfg), constants(sdfg)
+    matrices = (_matrix(node) for _, node in layers(sdfg))
+    choice = _Choice(mode, frozenset(matrix for matrix in matrices if matrix))
+    read_rounded = table_reader(graph, lambda table: _rounded_table(graph, table, choice))
     for node in sdfg.body:
         graph.origin = tuple(replace(origin, operator="quantize") for origin in node.origin[:1])
+        if isinstance(node, Computation) and not constant.issuperset(node.writes):
+            node = read_rounded(node)
         if isinstance(node, Library) and isinstance(note := node.operation, Noted):
             fixed = node.operands[2:]
             node = replace(node, operation=note.product, operands=node.operands[:2])
             node = _in_int8(graph, node, *fixed) if isinstance(note, Calibrated) else node
         elif isinstance(node, Library) and is_layer(node, constant):
-            node = {"bf16": _in_bfloat16, "int8": _in_int8, "int4": _in_int4}[mode](graph, node)
+            node = _rounded_layer(graph, node, choice)
         graph.add(node)
     return graph.finish()
 
 
+@dataclass(frozen=True)
+class _Choice:
+    """Which weights are rounded in groups. `matrices` are those of all layers, as [n, k]."""
+
+    mode: str
+    matrices: frozenset[Field]
+
+    def group_bits(self, matrix: Field | None) -> int | None:
+        """None if each of its rows has one step."""
+        if matrix is None or matrix.shape[1] % _GROUP != 0:
+            return None
+        if self.mode == "int4":
+            # The errors of the layer that scores the tokens go straight out.
+            return 8 if _is_vocabulary(matrix) else 4
+        # A language model has a few channels that are hundreds of times larger than the rest.
+        return 8 if any(map(_is_vocabulary, self.matrices)) else None
+
+
+def _matrix(node: Library) -> Field | None:
+    is_plain = isinstance(node.operation, Matmul) and len(node.axes) == 2
+    return _transposed(node.operands[1]) if is_plain else None
+
+
+def _is_vocabulary(matrix: Field) -> bool:
+    rows, depth = map(hint, matrix.shape)
+    return rows >= max(_SMALLEST_VOCABULARY, 6 * depth)
+
+
+def _rounded_layer(graph: Graph, node: Library, choice: _Choice) -> Library:
+    if choice.mode == "bf16":
+        return _in_bfloat16(graph, node)
+    bits = choice.group_bits(_matrix(node))
+    return _in_groups(graph, node, bits) if bits else _in_int8(graph, node)
+
+
+def _rounded_table(graph: Graph, table: Field, choice: _Choice) -> Field:
+    """One that is also a layer's weights is rounded as those are, and the two share the result."""
+    if choice.mode == "bf16":
+        return table if table.dtype.is_half else _as_bfloat16(graph, table)
+    if table in choice.matrices:
+        bits = choice.group_bits(table)
+    else:
+        bits = 4 if choice.mode == "int4" and _is_vocabulary(table) else 8
+    if bits and table.shape[1] % _GROUP == 0:
+        return round_weight_groups(graph, table, _GROUP, bits).floats
+    return round_weights(graph, table, 1).floats
+
+
 def _in_bfloat16(graph: Graph, node: Library) -> Library:
-    if node.operands[1].dtype.is_half or _suits_winograd(node):
+    x, weight = node.operands
+    if weight.dtype.is_half or _suits_winograd(node):
         return node
-    rounded = (graph.store(Field(x.axes, cast(x.value, bfloat16))).field for x in node.operands)
-    return replace(node, operands=tuple(rounded))
+    matrix = _matrix(node)
+    weight = _transposed(_as_bfloat16(graph, matrix)) if matrix else _as_bfloat16(graph, weight)
+    return replace(node, operands=(_as_bfloat16(graph, x), weight))
+
+
+def _as_bfloat16(graph: Graph, x: Field) -> Field:
+    return graph.store(Field(x.axes, cast(x.value, bfloat16))).field
 
 
 def _suits_winograd(node: Library) -> bool:
@@ -97,17 +156,12 @@ def _in_int8(graph: Graph, node: Library, *fixed: Field) -> Library:
     )
 
 
-def _in_int4(graph: Graph, node: Library) -> Library:
-    """Activations keep 8 bits. What is not a plain matrix of whole groups gets int8 weights."""
-    x, weight = node.operands
-    if not isinstance(node.operation, Matmul) or len(x.shape) > 2 or weight.shape[0] % _GROUP != 0:
-        return _in_int8(graph, node)
-    depth, columns = map(hint, weight.shape)
-    if columns >= max(_SMALLEST_VOCABULARY, 6 * depth):
-        return _in_int8(graph, node)
-    a, a_steps = round_groups_to_int8(graph, x, _GROUP)
-    b, b_steps = map(_transposed, round_groups_to_int4(graph, _transposed(weight), _GROUP))
-    return replace(node, operation=GroupedMatmul(_GROUP), operands=(a, b, a_steps, b_steps))
+def _in_groups(graph: Graph, node: Library, bits: int) -> Library:
+    """Activations have 8 bits, whatever the weights have."""
+    a = round_activation_groups(graph, node.operands[0], _GROUP)
+    b = round_weight_groups(graph, _transposed(node.operands[1]), _GROUP, bits)
+    operands = a.integers, _transposed(b.integers), a.steps, _transposed(b.steps)
+    return replace(node, operation=GroupedMatmul(_GROUP, bits), operands=operands)
 
 
 def _transposed(x: Field) -> Field:

@@ -10,9 +10,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from docc.sdfg.dtypes import bfloat16, float32, int8, int32
+from docc.sdfg.dtypes import bfloat16, float32, int8, int32, uint8
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import Field
+from docc.sdfg.nodes import Field, positions
 from docc.sdfg.scalar import (
     Expr,
     all_of,
@@ -31,8 +31,12 @@ from docc.sdfg.symbolic import Size
 
 _SMALLEST_STEP = 2.0**-126
 """The smallest normal float32. Its reciprocal is finite."""
-_PEAKS = (8.0, 7.0, 7.5, 8.5, 9.0)
-"""The units tried for a group's largest weight. Clipping it may pay, by rounding the rest finer."""
+_PEAKS = {
+    4: (8.0, 7.0, 7.5, 8.5, 9.0, 6.5, 7.25, 7.75, 8.25),
+    8: (128.0, 127.0, 126.0, 125.0, 124.0),
+}
+"""For each width in bits, the units tried for a group's largest weight. Clipping it may pay, by
+rounding the rest finer."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,26 @@ class Weights:
     integers: Field
     steps: Field
     totals: Field
+
+    @property
+    def floats(self) -> Field:
+        step = self.steps.at(*positions(self.integers.axes)[: len(self.steps.axes)])
+        return Field(self.integers.axes, cast(self.integers.value, float32) * step)
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The rows of a matrix, with a step for each run of `size` integers."""
+
+    integers: Field
+    steps: Field
+    size: int
+
+    @property
+    def floats(self) -> Field:
+        row, k = positions(self.integers.axes)
+        step = widen(self.steps.at(row, k // self.size))
+        return Field(self.integers.axes, cast(self.integers.value, float32) * step)
 
 
 def round_activations(graph: Graph, x: Field, rank: int, padding: Sequence[int]) -> Activations:
@@ -112,34 +136,34 @@ def round_weights(graph: Graph, weight: Field, rank: int) -> Weights:
     return Weights(integers, steps, graph.store(Field.of(steps.shape, total)).field)
 
 
-def round_groups_to_int8(graph: Graph, x: Field, group: int) -> tuple[Field, Field]:
-    """The rows of a matrix as integers from -127 to 127, and the step of each group."""
-    groups = _in_groups(x, group)
+def round_activation_groups(graph: Graph, x: Field, size: int) -> Groups:
+    """To -127 ... 127, with steps of float32."""
+    groups = _in_groups(x, size)
     steps = _symmetric_steps(graph, groups, 2)
-    return _grouped_integers(graph, groups, steps, -127, 127), steps
+    return Groups(_in_rows(graph.pack(_grouped_integers(groups, steps, 8))), steps, size)
 
 
-def round_groups_to_int4(graph: Graph, weight: Field, group: int) -> tuple[Field, Field]:
-    """The rows of a matrix as integers from -8 to 7, and the bfloat16 step of each group.
+def round_weight_groups(graph: Graph, weight: Field, size: int, bits: int) -> Groups:
+    """To integers of 4 or 8 bits, with the step of bfloat16 that misses each group the least.
 
     A step has the sign that puts the largest weight at the negative end, which reaches further.
     """
-    groups = _in_groups(weight, group)
+    groups, peaks = _in_groups(weight, size), _PEAKS[bits]
 
     def candidate(row: Size, g: Size, trial: Size) -> Expr:
         low, high = (_over_rest(end, groups, (row, g), widen) for end in ("min", "max"))
-        peak: Expr = const(_PEAKS[0], float32)
-        for number, other in enumerate(_PEAKS[1:], 1):
+        peak: Expr = const(peaks[0], float32)
+        for number, other in enumerate(peaks[1:], 1):
             peak = select(equal(trial, number), other, peak)
-        size = _usable(op("max", high, -low) / peak)
-        return cast(select(high > -low, -size, size), bfloat16)
+        step = _usable(op("max", high, -low) / peak)
+        return cast(select(high > -low, -step, step), bfloat16)
 
     def error(row: Size, g: Size, trial: Size) -> Expr:
         step = widen(candidates.at(row, g, trial))
 
         def missed(w: Expr) -> Expr:
             # In steps of the first candidate, so that the square cannot overflow or vanish.
-            rounded = cast(_clamped(_units(w, step), -8, 7), float32) * step
+            rounded = cast(_fitted(_units(w, step), bits), float32) * step
             difference = (widen(w) - rounded) * (1 / widen(candidates.at(row, g, 0)))
             return difference * difference
 
@@ -147,28 +171,48 @@ def round_groups_to_int4(graph: Graph, weight: Field, group: int) -> tuple[Field
 
     def best(*at: Size) -> Expr:
         step, least = candidates.at(*at, 0), errors.at(*at, 0)
-        for trial in range(1, len(_PEAKS)):
+        for trial in range(1, len(peaks)):
             step = select(errors.at(*at, trial) < least, candidates.at(*at, trial), step)
             least = op("min", least, errors.at(*at, trial))
         return step
 
-    candidates = graph.pack(Field.of((*groups.shape[:2], len(_PEAKS)), candidate))
+    candidates = graph.pack(Field.of((*groups.shape[:2], len(peaks)), candidate))
     errors = graph.pack(Field.of(candidates.shape, error))
     steps = graph.pack(Field.of(groups.shape[:2], best))
-    return _grouped_integers(graph, groups, steps, -8, 7), steps
+    integers = graph.pack(_grouped_integers(groups, steps, bits))
+    return Groups(_in_rows(_two_to_a_byte(graph, integers) if bits == 4 else integers), steps, size)
 
 
-def _in_groups(x: Field, group: int) -> Field:
+def _in_groups(x: Field, size: int) -> Field:
     rows, depth = x.shape
-    return Field.of((rows, depth // group, group), lambda row, g, k: x.at(row, g * group + k))
+    return Field.of((rows, depth // size, size), lambda row, g, k: x.at(row, g * size + k))
 
 
-def _grouped_integers(graph: Graph, groups: Field, steps: Field, low: int, high: int) -> Field:
+def _in_rows(groups: Field) -> Field:
+    rows, count, size = groups.shape
+    return Field.of((rows, count * size), lambda row, k: groups.at(row, k // size, k % size))
+
+
+def _grouped_integers(groups: Field, steps: Field, bits: int) -> Field:
     def integer(*at: Size) -> Expr:
-        return _clamped(_units(groups.at(*at), widen(steps.at(*at[:2]))), low, high)
+        return _fitted(_units(groups.at(*at), widen(steps.at(*at[:2]))), bits)
 
-    (rows, count, group), stored = groups.shape, graph.pack(Field.of(groups.shape, integer))
-    return Field.of((rows, count * group), lambda row, k: stored.at(row, k // group, k % group))
+    return Field.of(groups.shape, integer)
+
+
+def _two_to_a_byte(graph: Graph, groups: Field) -> Field:
+    """The same values, from a copy with two in each byte. The first is in the low half."""
+
+    def byte(row: Size, g: Size, pair: Size) -> Expr:
+        low, high = (cast(groups.at(row, g, 2 * pair + n), uint8) for n in (0, 1))
+        return low & 15 | op("shl", high, 4)
+
+    def value(row: Size, g: Size, k: Size) -> Expr:
+        raised = op("shl", cast(packed.at(row, g, k // 2), int32), 28 - k % 2 * 4)
+        return cast(op("shr", raised, 28), int8)
+
+    packed = graph.pack(Field.of((*groups.shape[:2], groups.shape[2] // 2), byte))
+    return Field.of(groups.shape, value)
 
 
 def _symmetric_steps(graph: Graph, x: Field, rank: int) -> Field:
@@ -203,6 +247,10 @@ def _usable(step: Expr) -> Expr:
 
 def _units(value: Expr, step: Expr) -> Expr:
     return cast(op("rint", cast(value, float32) * (1 / step)), int32)
+
+
+def _fitted(value: Expr, bits: int) -> Expr:
+    return _clamped(value, -(1 << bits - 1), (1 << bits - 1) - 1)
 
 
 def _clamped(value: Expr, low: int, high: int) -> Expr:

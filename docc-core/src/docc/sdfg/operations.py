@@ -115,11 +115,12 @@ class IntegerProduct(Operation):
 class GroupedMatmul(Operation):
     """A product of integers, in which each run of `group` terms has a factor of its own.
 
-    The operands are a [m, k] of int8, b [k, n] of int8 that holds -8 to 7 only, and their steps:
+    The operands are a [m, k] of int8, b [k, n] of int8 whose values fit in `bits`, and their steps:
     [m, k / group] of float32 and [k / group, n] of bfloat16. The result is float32.
     """
 
     group: int
+    bits: int = 4
 
     def expand(self, graph: Graph, *operands: Field) -> Field:
         a, b, a_steps, b_steps = operands

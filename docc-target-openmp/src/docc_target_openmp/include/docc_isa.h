@@ -17,7 +17,6 @@ DOCC_VECTORS(int32, int32_t)
 typedef int32_t docc_word __attribute__((aligned(1), may_alias));
 typedef int32_t docc_words __attribute__((vector_size(DOCC_VECTOR_BYTES), aligned(1), may_alias));
 typedef int16_t docc_shorts __attribute__((vector_size(DOCC_VECTOR_BYTES)));
-typedef int8_t docc_bytes __attribute__((vector_size(DOCC_VECTOR_BYTES)));
 typedef float docc_floats __attribute__((vector_size(DOCC_VECTOR_BYTES)));
 typedef int8_t docc_half_line __attribute__((vector_size(DOCC_VECTOR_BYTES / 2), aligned(1), may_alias));
 
@@ -25,9 +24,7 @@ typedef int8_t docc_half_line __attribute__((vector_size(DOCC_VECTOR_BYTES / 2),
 #define docc_same_word(address) (*(const docc_word *)(address) - (docc_words){0})
 #define docc_to_floats(words) __builtin_convertvector(words, docc_floats)
 
-/* Bits 4n to 4n + 3 of each element, as a signed number of the element's size. */
-#define docc_int16_nibbles(words, n) ((docc_words)((docc_shorts)(words) << (12 - 4 * (n)) >> 12))
-#define docc_int8_nibbles(words, n) ((docc_words)((docc_bytes)(words) << (4 - 4 * (n)) >> 4))
+#define docc_bits_of(words, shift, mask) ((words) >> (shift) & (mask))
 
 /* GCC would widen each half of the vector by itself, and join the two. */
 #if defined __AVX2__ && !defined __clang__
@@ -45,10 +42,23 @@ typedef int8_t docc_half_line __attribute__((vector_size(DOCC_VECTOR_BYTES / 2),
 #ifdef __AVX512VNNI__
 #define docc_uint8_quads(a, b, sums) \
   ({ __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); sums; })
-#else /* Without the prefix, assemblers choose the encoding of AVX-512. */
+#elif defined __AVXVNNI__ /* Without the prefix, assemblers choose the encoding of AVX-512. */
 #define docc_uint8_quads(a, b, sums) \
   ({ __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b)); sums; })
+#else /* Its meaning, with which any CPU can test the kernels. */
+#define docc_uint8_quads(a, b, sums) ({ \
+  for (int bit = 0; bit < 32; bit += 8) sums += ((a) >> bit & 255) * ((b) << (24 - bit) >> 24); \
+  sums; })
 #endif
+
+#define docc_uint8_octets_line docc_line
+#define docc_uint8_octets(a, b, next_a, next_b, sums) ({ docc_words low, high; \
+  __asm__("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\t" \
+          "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0" \
+          : "+v"(sums), "=&v"(low), "=&v"(high) \
+          : "v"(a), "v"(b), "v"(next_a), "v"(next_b), "m"(*(const docc_words *)docc_ones)); \
+  sums; })
+static const DOCC_ALIGNED int16_t docc_ones[32] = {[0 ... 31] = 1};
 
 #define docc_int8_quads_line docc_line
 #define docc_int8_quads(a, b, sums) \
@@ -67,7 +77,7 @@ typedef int8_t docc_half_line __attribute__((vector_size(DOCC_VECTOR_BYTES / 2),
 #if defined __x86_64__ && !defined __AVX512F__
 #define docc_int16_pairs(a, b, sums) ({ docc_words products = a; \
   __asm__("pmaddwd %2, %1\n\tpaddd %1, %0" : "+x"(sums), "+x"(products) : "x"(b)); sums; })
-#elif defined __aarch64__ /* Both factors came from int8, so their product fits in 16 bits. */
+#elif defined __aarch64__ /* Both factors came from bytes, so their product fits in 16 bits. */
 #define docc_int16_pairs(a, b, sums) ({ docc_words products; \
   __asm__("mul %1.8h, %2.8h, %3.8h\n\tsadalp %0.4s, %1.8h" : "+w"(sums), "=&w"(products) : "w"(a), "w"(b)); \
   sums; })

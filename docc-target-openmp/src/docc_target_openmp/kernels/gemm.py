@@ -19,7 +19,7 @@ from docc.sdfg.reindex import recombined
 from docc.sdfg.scalar import Expr, cast, const, equal, fresh_axes, op, reduce, select
 from docc.sdfg.strides import unflatten
 from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, larger, round_up, smaller, volume
-from docc_target_openmp.isa.microkernel import Factors, Product, Rows, Tile, multiply
+from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
 from docc_target_openmp.threading.partition import balanced_block, strips
 from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
 
@@ -102,7 +102,7 @@ class TiledMatmul(CpuOperation):
                         accumulate=op("lt", 0, chunk),
                         ahead=weights.moved(tile.place(start + taken) + fetched),
                         pace=pace,
-                        factors=self._factors(operands, first, strip.panel, start),
+                        extras=self._extras(operands, first, strip.panel, start),
                     )
                     multiply(body, tile, rows, height, product)
                     with (
@@ -113,11 +113,11 @@ class TiledMatmul(CpuOperation):
                         self._mend(writer, operands, at, row)
                         store_line(writer, store, at, self.columns, strip.panel, tile.width, row)
 
-    def _factors(
+    def _extras(
         self, operands: Sequence[Field], row: Size, panel: Size, start: Size
-    ) -> Factors | None:
-        """A subclass whose tile has groups finds their factors, from `start` in the depth on."""
-        return None
+    ) -> tuple[Pointer | Size, ...]:
+        """A subclass finds what else its tile needs, from `start` in the depth on."""
+        return ()
 
     def _mend(self, writer: Writer, operands: Sequence[Field], at: Shape, row: Pointer) -> None:
         """A subclass may correct a finished row of sums here, before the epilogue."""

@@ -11,21 +11,22 @@ from docc.schedule.packing import transposed
 from docc.sdfg.dtypes import int8, int32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Library, positions
-from docc.sdfg.operations import Conv, Matmul
+from docc.sdfg.operations import Conv, GroupedMatmul, Matmul
 from docc.sdfg.scalar import Expr, cast, fresh_axes, guarded, op, reduce
 from docc.sdfg.symbolic import Size, round_up, volume
 from docc.sdfg.terms import replace_terms
 from docc_target_openmp.isa.cpu import Cpu
-from docc_target_openmp.isa.dots import Dot, integer_dot, signed_dot
-from docc_target_openmp.isa.microkernel import NIBBLES, Tile, tiles_for
+from docc_target_openmp.isa.dots import Dot, integer_dot
+from docc_target_openmp.isa.grouped import STEPS_AT_ONCE, GroupedTile
+from docc_target_openmp.isa.microkernel import Tile, tiles_for
 from docc_target_openmp.kernels.gemm import TiledMatmul
-from docc_target_openmp.kernels.int4 import TiledInt4Matmul, packed_nibbles
+from docc_target_openmp.kernels.grouped import TiledGroupedMatmul, packed_words
 from docc_target_openmp.planning.convolutions import add_direct_product
 from docc_target_openmp.planning.packing import packed_panels, panels, with_contiguous_rows
 
 
 def integer_plans(site: Site, product: Matmul | Conv, cpu: Cpu) -> Iterator[Plan]:
-    node, dot = site.node, integer_dot(cpu)
+    node, dot = site.node, integer_dot(cpu, has_short_sums=False)
     if isinstance(product, Conv) and (product.groups > 1 or any(product.padding)):
         return
     columns = node.shape[1 if isinstance(product, Conv) else -1]
@@ -47,20 +48,29 @@ def integer_plans(site: Site, product: Matmul | Conv, cpu: Cpu) -> Iterator[Plan
         yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
 
 
-def int4_plans(site: Site, group: int, cpu: Cpu) -> Iterator[Plan]:
-    node, (a, b, a_steps, b_steps), dot = site.node, site.node.operands, signed_dot(cpu)
-    (rows, depth), columns = a.shape, b.shape[1]
+def grouped_plans(site: Site, product: GroupedMatmul, cpu: Cpu) -> Iterator[Plan]:
+    node, (a, b, a_steps, b_steps) = site.node, site.node.operands
+    (rows, depth), columns, group = a.shape, b.shape[1], product.group
+    dot = integer_dot(cpu, has_short_sums=product.bits == 4)
 
-    def apply(tile: Tile, graph: Graph) -> None:
+    def apply(tile: GroupedTile, graph: Graph) -> None:
+        def excess(row: Size, g: Size) -> Expr:
+            (k,) = fresh_axes([group])
+            return reduce("add", [k], cast(source.at(row, g * group + k), int32)) * tile.bias
+
+        source = with_contiguous_rows(graph, Field(a.axes, cast(a.value, tile.row_type)))
         operands = (
-            with_contiguous_rows(graph, Field(a.axes, cast(a.value, dot.a))),
-            graph.pack(packed_nibbles(panels(b, tile.width, 1), tile)),
+            source,
+            graph.pack(packed_words(panels(b, tile.width, 1), tile)),
             with_contiguous_rows(graph, a_steps),
             graph.pack(panels(b_steps, tile.width, 1)),
+            graph.pack(Field.of(a_steps.shape, excess)),
         )
-        graph.add(replace(node, operation=TiledInt4Matmul(0, 1, columns, tile), operands=operands))
+        operation = TiledGroupedMatmul(0, 1, columns, tile)
+        graph.add(replace(node, operation=operation, operands=operands))
 
-    for tile in tiles_for(cpu, int32, columns, dot, group) if group % NIBBLES == 0 else ():
+    for plain in tiles_for(cpu, int32, columns, dot) if group % STEPS_AT_ONCE == 0 else ():
+        tile = GroupedTile.like(plain, product)
         cycles = tile.cycles(rows, columns, depth) / dot.depth
         yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
 

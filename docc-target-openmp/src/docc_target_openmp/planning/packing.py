@@ -34,7 +34,7 @@ def packed_panels(graph: Graph, matrix: Field, tile: Tile, depth_rank: int = 1) 
     whole = panels(matrix, tile.width, depth_rank)
     if not tile.dot:
         return pack(graph, whole, kept=depth_rank + 2)
-    (*leading, depth, width), n = whole.shape, tile.step
+    (*leading, depth, width), n = whole.shape, tile.dot.depth
     lanes = Field.of(
         (*leading, depth // n, width, n),
         lambda *at: whole.at(*at[:-3], at[-3] * n + at[-1], at[-2]),

@@ -25,7 +25,7 @@ from docc_target_openmp.kernels.attention import DecodeAttention, TiledAttention
 from docc_target_openmp.kernels.gemm import TiledMatmul
 from docc_target_openmp.kernels.ordered import MergeSort, RunningScan
 from docc_target_openmp.planning.convolutions import convolution_plans
-from docc_target_openmp.planning.integers import int4_plans, integer_plans
+from docc_target_openmp.planning.integers import grouped_plans, integer_plans
 from docc_target_openmp.planning.packing import (
     packed_panels,
     tile_choices,
@@ -46,8 +46,8 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
             yield from convolution_plans(site, conv, cpu)
         case IntegerProduct(product):
             yield from integer_plans(site, product, cpu)
-        case GroupedMatmul(group):
-            yield from int4_plans(site, group, cpu)
+        case GroupedMatmul() as product:
+            yield from grouped_plans(site, product, cpu)
         case Attention() as attention:
             yield from _attention(site, attention, cpu)
         case Scan(name):
