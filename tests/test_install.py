@@ -119,7 +119,7 @@ def test_core_alone_serves_a_model_with_nothing_but_numpy(clean, dist, tmp_path)
 
 
 def test_the_compiler_with_no_target(clean):
-    clean.install("docc-core[compiler]")
+    clean.install("docc-core[compiler,text]")
     clean.run("python", "-c", IMPORT_ALL, "docc-core")
     assert "Install docc-target-openmp" in clean.run("docc", "targets")
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from docc.compiler.toolchain import Unit
-from docc.exporter import compile_bundle, write_folder
+from docc.exporter import Extras, compile_bundle, write_folder
 from docc.model import Dimension, Entry, Model, Weight
-from docc.ops import Tensor, indexing, products, reductions, scattering
+from docc.ops import Tensor, creation, indexing, products, reductions, scattering, views
 from docc.plugins import find_target
 from docc.sdfg import Graph, Role
 from docc.sdfg.dtypes import dtype_named, float32, int64
@@ -112,6 +112,49 @@ class Log:
         return folder
 
 
+class Chain:
+    """A language model of 77 tokens. Its logits are the row of `table` at the sum of those so far.
+
+    In row r the likeliest token is r + 1. It holds 3,000 tokens, and stops at 0 and at 71.
+    """
+
+    size, max_length, stop_tokens = 77, 3000, (0, 71)
+
+    def table(self):
+        noise = np.random.default_rng(0).uniform(-2, 2, (self.size, self.size))
+        return (noise + 4.5 * np.roll(np.eye(self.size), 1, 1)).astype("f4")
+
+    def export(self, folder, *targets):
+        n = symbol("s0", hint=3)
+        graph = Graph("chain", [n])
+        given = graph.declare(int64, (1, n), Role.INPUT)
+        held = [graph.declare(int64, (length,), Role.INPUT) for length in (self.max_length, 1)]
+        held.append(graph.declare(float32, (self.size, self.size), Role.PARAMETER))
+        ids, seen, count, table = (Tensor(graph, x.field) for x in (given, *held))
+        known = creation.arange(graph, self.size)
+        ids = indexing.index_select(known, 0, views.reshape(ids, [n]))
+        seen = scattering.index_update(seen, 0, count + creation.arange(graph, n), ids)
+        row = reductions.total(seen, keepdim=True) % self.size
+        logits = graph.store(indexing.index_select(table, 0, row).field, Role.OUTPUT)
+        weights = {container.name: k for k, container in enumerate(held)}
+        for k, value in enumerate((seen, count + n)):
+            new = graph.store(value.field, Role.OUTPUT)
+            graph.containers[new.name], weights[new.name] = replace(new, reuses=held[k].name), k
+        sides = [("ids", given)], [("logits", logits)]
+        entry = Entry("forward", graph.finish(), *sides, weights, {n: Dimension("n", 0, 1)})
+
+        values = {"seen": np.zeros(self.max_length, "i8"), "count": np.zeros(1, "i8")}
+        values["table"] = self.table()
+        weights = [
+            Weight((k,), dtype_named(x.dtype.name), x.shape, k != "table")
+            for k, x in values.items()
+        ]
+        bundle, _ = compile_bundle(Model([entry], weights), _targets(targets))
+        settings = {"max_length": self.max_length, "stop_tokens": self.stop_tokens}
+        write_folder(folder, bundle, values, Extras(settings={"generator": settings}))
+        return folder
+
+
 def _targets(names):
     return [Toy(None) if name == "toy" else find_target(name) for name in names]
 
@@ -119,6 +162,11 @@ def _targets(names):
 @pytest.fixture(scope="session")
 def log():
     return Log()
+
+
+@pytest.fixture(scope="session")
+def chain():
+    return Chain()
 
 
 @pytest.fixture(scope="package", autouse=True)

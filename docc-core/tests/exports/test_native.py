@@ -12,6 +12,7 @@ import pytest
 
 from docc.builder import Builder
 from docc.compiler import linking
+from docc.runtime import Generator
 
 SANITIZERS = os.environ.get("DOCC_TEST_SANITIZERS", "address,undefined")
 FLAGS = [f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
@@ -59,6 +60,16 @@ def test_a_folder_that_was_exported_anew_gives_the_new_code(scenario, tmp_path, 
     b.output(-b.input("x", (1,)))
     b.build("sequential").save(tmp_path / "model.new")
     scenario(how, tmp_path / "model")
+
+
+def test_c_and_cpp_generate_what_python_does(chain, folder, tmp_path):
+    sanitized = build(chain, "generation.cpp", tmp_path, FLAGS)
+    generator = Generator(chain.export(tmp_path / "plain", "sequential"))
+    tokens = generator.generate([3, 4], 40, 1.5, 30, 0.9, 2**63 + 5, stop_tokens=[])
+    expected = " ".join(map(str, tokens)) + " \n"
+    for device in ("cpu", "toy"):
+        said = subprocess.check_output([tmp_path / "run", sanitized, device, folder], text=True)
+        assert said == 2 * expected
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])

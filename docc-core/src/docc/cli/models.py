@@ -74,6 +74,10 @@ def _inspect(arguments: Namespace) -> None:
                 _show(f"{kind:9} {spec['name']}: {spec_text(spec)}")
         if entry["conditions"]:
             _show(f"requires  {', '.join(entry['conditions'])}")
+    if settings := manifest.get("generator"):
+        _show(f"generator {settings['max_length']} tokens, stops at {settings['stop_tokens']}")
+    for extra in manifest.get("extra_files", ()):
+        _show(f"file      {extra['name']}")
     params = manifest["params"]
     for spec in params:
         if spec.get("state"):

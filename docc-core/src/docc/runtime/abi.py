@@ -85,6 +85,18 @@ class Request(ctypes.Structure):
     )
 
 
+class Sampling(ctypes.Structure):
+    _fields_ = (
+        ("max_new_tokens", c_int64),
+        ("temperature", ctypes.c_double),
+        ("top_k", c_int64),
+        ("top_p", ctypes.c_double),
+        ("seed", ctypes.c_uint64),
+        ("stop_tokens", POINTER(c_int64)),
+        ("stop_count", c_int64),
+    )
+
+
 class SessionApi(ctypes.Structure):
     _fields_ = (
         ("abi_version", c_int64),
@@ -95,6 +107,12 @@ class SessionApi(ctypes.Structure):
         ("call_into", CFUNCTYPE(c_int, c_void_p, c_char_p, c_char_p)),
         ("get_state", _fallible(c_void_p, c_int64, POINTER(Tensor))),
         ("set_state", _fallible(c_void_p, c_int64, POINTER(Tensor))),
+        (
+            "start_generation",
+            _fallible(c_void_p, c_int32, c_void_p, c_int64, POINTER(Sampling), POINTER(c_void_p)),
+        ),
+        ("next_token", _fallible(c_void_p, POINTER(c_int64))),
+        ("end_generation", CFUNCTYPE(None, c_void_p)),
     )
 
 

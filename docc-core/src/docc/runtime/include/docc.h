@@ -140,6 +140,44 @@ static inline docc_status docc_session_reset(docc_session *session, docc_error *
   return api ? api->reset(session->instance_, error) : DOCC_OK;
 }
 
+/* Language models, as `export_generator` writes them */
+
+/* The tokens that follow one prompt. It is for one thread at a time, and may outlive its module and
+   its session. */
+typedef struct docc_stream {
+  docc_session *session_;
+  docc_generation *generation_;
+} docc_stream;
+
+/* Runs the prompt. With a null `session` it starts afresh. Otherwise it goes on in that session,
+   which then holds the prompt and every token that the stream has given. */
+static inline docc_status docc_generate(const docc_module *module, docc_session *session,
+                                        const int64_t *prompt, int64_t length,
+                                        const docc_sampling *sampling, docc_stream **stream,
+                                        docc_error *error);
+
+/* `token` is -1 after a stop token or `max_new_tokens`, and on an error such as a full cache. */
+static inline docc_status docc_stream_next(docc_stream *stream, int64_t *token, docc_error *error) {
+  return stream->session_->tables_.sessions->next_token(stream->generation_, token, error);
+}
+
+static inline void docc_stream_free(docc_stream *stream) {
+  if (!stream) return;
+  if (stream->generation_) stream->session_->tables_.sessions->end_generation(stream->generation_);
+  docc_session_free(stream->session_), free(stream);
+}
+
+/* How many tokens a session holds. */
+static inline int64_t docc_max_length(const docc_module *module) {
+  return module->folder_->max_length;
+}
+
+static inline int docc_is_stop_token(const docc_module *module, int64_t token) {
+  for (int64_t s = 0; s < module->folder_->stop_count; s++)
+    if (module->folder_->stop_tokens[s] == token) return 1;
+  return 0;
+}
+
 /* The rest defines what was only declared above. */
 
 static inline void docc_session_free(docc_session *session) {
@@ -220,6 +258,38 @@ static inline docc_status docc_session_call(docc_session *session, const char *e
                               : tables->api->forward(session->instance_, inputs, input_count,
                                                      outputs, output_count, error);
   free(ordered);
+  return status;
+}
+
+static inline docc_status docc_check_generator_(const docc_module *module, docc_error *error) {
+  if (module->folder_->stop_tokens && module->session->tables_.sessions) return DOCC_OK;
+  return docc_fail_(error, DOCC_ERROR_FILE, "%s is no generator. Export the model with "
+                    "docc.pytorch.export_generator.", module->folder_->path);
+}
+
+static inline docc_status docc_generate(const docc_module *module, docc_session *session,
+                                        const int64_t *prompt, int64_t length,
+                                        const docc_sampling *sampling, docc_stream **stream,
+                                        docc_error *error) {
+  const docc_folder_ *folder = module->folder_;
+  docc_status status = docc_check_generator_(module, error);
+  *stream = NULL;
+  if (status) return status;
+  if (!sampling) return docc_fail_(error, DOCC_ERROR_INPUT, "expected a docc_sampling, but got null");
+  if (session && strcmp(session->tables_.api->model->model_id, folder->model_id))
+    return docc_fail_(error, DOCC_ERROR_INPUT, "the session belongs to another model");
+  docc_sampling how = *sampling;
+  if (!how.stop_tokens) how.stop_tokens = folder->stop_tokens, how.stop_count = folder->stop_count;
+
+  docc_stream *made = (docc_stream *)calloc(1, sizeof *made);
+  if (!made) return docc_fail_(error, DOCC_ERROR_MEMORY, "no memory for a stream");
+  if (session) __atomic_add_fetch(&session->users_, 1, __ATOMIC_RELAXED), made->session_ = session;
+  else status = docc_session_new(module, &made->session_, error);
+  if (!status)
+    status = made->session_->tables_.sessions->start_generation(
+        made->session_->instance_, session != NULL, prompt, length, &how, &made->generation_, error);
+  if (status) docc_stream_free(made);
+  else *stream = made;
   return status;
 }
 

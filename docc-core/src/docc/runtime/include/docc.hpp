@@ -9,12 +9,16 @@
 #define DOCC_HPP
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <random>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "docc.h"
@@ -247,6 +251,7 @@ class Session {
   }
 
  private:
+  friend class Generator;
   friend class Module;
 
   explicit Session(docc_session *owned) : session_(owned, docc_session_free) {}
@@ -323,6 +328,8 @@ class Module {
   void set_threads(int64_t count) { docc_thread_count(module_.get(), count); }
 
  private:
+  friend class Generator;
+
   explicit Module(docc_module *loaded) : module_(loaded, docc_free) {}
 
   Session own() const {
@@ -331,6 +338,98 @@ class Module {
   }
 
   std::unique_ptr<docc_module, void (*)(docc_module *)> module_;
+};
+
+// How tokens are chosen. docc_sampling has the details.
+struct Sampling {
+  int64_t max_new_tokens = -1;
+  double temperature = 0;
+  int64_t top_k = 0;
+  double top_p = 1;
+  std::optional<uint64_t> seed{};                     // By default a new one each time.
+  std::optional<std::vector<int64_t>> stop_tokens{};  // By default the model's own.
+};
+
+// The tokens that follow one prompt, each computed when it is asked for. It may outlive its model.
+class Stream {
+ public:
+  // Empty after a stop token or `max_new_tokens`. Throws when the cache is full.
+  std::optional<int64_t> next() {
+    int64_t token;
+    detail::call(docc_stream_next, stream_.get(), &token);
+    return token < 0 ? std::nullopt : std::optional(token);
+  }
+
+  struct iterator {
+    using iterator_category = std::input_iterator_tag;
+    using value_type = int64_t;
+    using difference_type = std::ptrdiff_t;
+    using pointer = const int64_t *;
+    using reference = int64_t;
+
+    int64_t operator*() const { return token; }
+    iterator &operator++() { return *this = stream->begin(); }
+    iterator operator++(int) { return std::exchange(*this, stream->begin()); }
+    bool operator==(const iterator &other) const { return token == other.token; }
+    bool operator!=(const iterator &other) const { return token != other.token; }
+
+    Stream *stream = nullptr;
+    int64_t token = -1;
+  };
+
+  iterator begin() { return {this, next().value_or(-1)}; }
+  iterator end() { return {}; }
+
+ private:
+  friend class Generator;
+
+  explicit Stream(docc_stream *owned) : stream_(owned, docc_stream_free) {}
+
+  std::unique_ptr<docc_stream, void (*)(docc_stream *)> stream_;
+};
+
+// A folder that `export_generator` has written.
+//
+//   for (int64_t token : docc::Generator::load("llm").generate({1, 504, 2}, {64})) ...
+class Generator : public Module {
+ public:
+  static Generator load(const std::string &path, const std::string &device = "cpu") {
+    Generator generator(Module::load(path, device));
+    detail::call(docc_check_generator_, generator.module_.get());
+    return generator;
+  }
+
+  // Runs the prompt in a session of its own.
+  Stream generate(const std::vector<int64_t> &prompt, const Sampling &sampling = {}) const {
+    return start(nullptr, prompt, sampling);
+  }
+
+  // Goes on in `session`, which then holds the prompt and every token that the stream has given.
+  Stream generate(const Session &session, const std::vector<int64_t> &prompt,
+                  const Sampling &sampling = {}) const {
+    return start(session.session_.get(), prompt, sampling);
+  }
+
+  // How many tokens a session holds.
+  int64_t max_length() const { return docc_max_length(module_.get()); }
+  bool is_stop_token(int64_t token) const { return docc_is_stop_token(module_.get(), token); }
+
+ private:
+  explicit Generator(Module module) : Module(std::move(module)) {}
+
+  Stream start(docc_session *session, const std::vector<int64_t> &prompt, const Sampling &it) const {
+    uint64_t seed = it.seed ? *it.seed : std::random_device()();
+    docc_sampling how = {it.max_new_tokens, it.temperature, it.top_k, it.top_p, seed, nullptr, 0};
+    const int64_t none = -1;  // An empty vector may have no address.
+    if (it.stop_tokens) {
+      how.stop_count = int64_t(it.stop_tokens->size());
+      how.stop_tokens = how.stop_count ? it.stop_tokens->data() : &none;
+    }
+    docc_stream *made = nullptr;
+    detail::call(docc_generate, module_.get(), session, prompt.data(), int64_t(prompt.size()), &how,
+                 &made);
+    return Stream(made);
+  }
 };
 
 }  // namespace docc

@@ -109,6 +109,19 @@ typedef struct docc_request {
   int64_t output_count;
 } docc_request;
 
+/* How a language model's tokens are chosen. Each field but the first may be left zero. */
+typedef struct docc_sampling {
+  int64_t max_new_tokens;     /* Negative for no limit. */
+  double temperature;         /* 0 takes the likeliest token, whatever the next three say. */
+  int64_t top_k;              /* Draws from this many of the likeliest tokens, or with 0 from all. */
+  double top_p;               /* And among those from the fewest that hold this share. 0 is as 1. */
+  uint64_t seed;              /* An equal one gives equal tokens. */
+  const int64_t *stop_tokens; /* Null for the model's own. */
+  int64_t stop_count;
+} docc_sampling;
+
+typedef struct docc_generation docc_generation;
+
 /* Exported as `docc_exported_sessions`. A library of docc 0.1 lacks it: such a model has one entry,
    called "forward", and no state. */
 typedef struct docc_session_api {
@@ -124,6 +137,14 @@ typedef struct docc_session_api {
   /* A copy on the host. Its data is null unless `param` is state that a call has used. */
   docc_status (*get_state)(docc_instance *, int64_t param, docc_tensor *value, docc_error *);
   docc_status (*set_state)(docc_instance *, int64_t param, const docc_tensor *value, docc_error *);
+  /* Runs a prompt in a session, which must outlive the generation. A library knows no stop tokens
+     of its own. With `keeps_up` the session sees each token before the caller does, and without it
+     only when the next is asked for. */
+  docc_status (*start_generation)(docc_instance *, int32_t keeps_up, const int64_t *prompt,
+                                  int64_t length, const docc_sampling *, docc_generation **,
+                                  docc_error *);
+  docc_status (*next_token)(docc_generation *, int64_t *token, docc_error *); /* -1 at the end. */
+  void (*end_generation)(docc_generation *);
 } docc_session_api;
 
 __attribute__((format(printf, 3, 4))) static inline docc_status

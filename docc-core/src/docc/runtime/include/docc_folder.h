@@ -29,13 +29,14 @@ typedef struct docc_folder_ {
   long users;
   char path[4096], model_id[128];
   docc_library_ *libraries;
+  int64_t max_length, stop_count, *stop_tokens; /* The last is null unless it is a generator's. */
 } docc_folder_;
 
 static inline void docc_drop_folder_(docc_folder_ *folder) {
   if (!folder || __atomic_sub_fetch(&folder->users, 1, __ATOMIC_ACQ_REL)) return;
   for (docc_library_ *next; folder->libraries; folder->libraries = next)
     next = folder->libraries->next, free(folder->libraries->content), free(folder->libraries);
-  free(folder);
+  free(folder->stop_tokens), free(folder);
 }
 
 /* Just past the JSON string that starts at `at`, or at the end of the text. */
@@ -140,6 +141,25 @@ static inline void docc_read_library_(const char *folder, const char *crc, docc_
   if (it->status) free(it->content), it->content = NULL;
 }
 
+/* Leaves `folder` no generator unless the manifest has both of its settings. */
+static inline docc_status docc_read_generator_(docc_folder_ *folder, const char *manifest,
+                                               docc_error *error) {
+  char value[128], *end;
+  const char *at = manifest;
+  if (!docc_next_(&at, "max_length", value)) return DOCC_OK;
+  folder->max_length = strtoll(value, NULL, 10);
+  at = manifest;
+  if (!docc_next_(&at, "stop_tokens", value) || *value != '[') return DOCC_OK;
+  if (!(folder->stop_tokens = (int64_t *)calloc(strcspn(at, "]"), sizeof(int64_t))))
+    return docc_fail_(error, DOCC_ERROR_MEMORY, "no memory to load %s", folder->path);
+  for (;; at = end) {
+    at += strspn(at, ":[, \t\r\n");
+    int64_t token = strtoll(at, &end, 10);
+    if (end == at) return DOCC_OK;
+    folder->stop_tokens[folder->stop_count++] = token;
+  }
+}
+
 /* `folder` has its path already. */
 static inline docc_status docc_read_folder_(docc_folder_ *folder, docc_error *error) {
   char *manifest = NULL, device[128], file[128], crc[128] = "";
@@ -157,6 +177,7 @@ static inline docc_status docc_read_folder_(docc_folder_ *folder, docc_error *er
     docc_read_library_(folder->path, crc, *last);
     last = &(*last)->next;
   }
+  if (!status) status = docc_read_generator_(folder, manifest, error);
   free(manifest);
   if (status || folder->libraries) return status;
   return docc_fail_(error, DOCC_ERROR_FILE, "%s/manifest.json is incomplete", folder->path);

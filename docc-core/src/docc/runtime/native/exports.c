@@ -31,6 +31,9 @@ DOCC_EXPORT const docc_session_api docc_exported_sessions = {
     .call_into = call_into,
     .get_state = get_state,
     .set_state = set_state,
+    .start_generation = start_generation,
+    .next_token = next_token,
+    .end_generation = end_generation,
 };
 
 /* For launcher.py, whose callers have buffers of their own. It is of the same version of docc as

@@ -12,6 +12,8 @@
 #include "weights.c"     /* One set of weights, packed. */
 #include "sessions.c"    /* A loaded model, and each user's state. */
 #include "calls.c"       /* A checked call of an entry. */
+#include "sampling.c"    /* From logits to a token. */
+#include "generation.c"  /* From a prompt to a stream of tokens. */
 #include "exports.c"     /* What programs see of all this. */
 #ifdef DOCC_ON_HOST
 #include "host_device.c"
