@@ -109,7 +109,7 @@ def generate_module(model: Model, scheduler: Scheduler) -> Module:
         return {name: intrinsic("docc_buffer", CALL, n) for name, n in slots.of[entry].items()}
 
     preparing = _Writer(library, (), ())
-    for number, packer in slots.packers:
+    for number, packer in (*enumerate(model.rounders, len(model.entries)), *slots.packers):
         given = buffers(number)
         with preparing.body.when(
             intrinsic("docc_given", given[packer.outputs[0].name], dtype=boolean)

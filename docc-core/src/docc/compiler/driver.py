@@ -6,7 +6,7 @@ import json
 import logging
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from docc.codegen.host import Module, generate_module
@@ -19,10 +19,11 @@ from docc.compiler.progress import progress, stage
 from docc.compiler.tables import write_tables
 from docc.errors import DoccWarning
 from docc.model import Model
+from docc.model.storing import with_rounded_weights
 from docc.passes import implement
 from docc.passes.implement import Chooser, Plan, Site
-from docc.passes.pipeline import Observer, pipeline, run_passes
-from docc.passes.prepare import recipe
+from docc.passes.pipeline import Observer, Pass, pipeline, run_passes
+from docc.passes.prepare import recipe, split_prepare
 from docc.plugins.registry import registry
 from docc.plugins.target import Target
 from docc.runtime.launcher import Launcher
@@ -67,7 +68,8 @@ class Lowered:
 
     @property
     def listing(self) -> str:
-        return "\n".join(repr(entry.sdfg) for entry in self.model.entries)
+        sdfgs = *(entry.sdfg for entry in self.model.entries), *self.model.rounders
+        return "\n".join(map(repr, sdfgs))
 
 
 def compile_sdfg(sdfg: SDFG, target: Target, options: Options | None = None) -> Compiled:
@@ -99,6 +101,22 @@ def compile_model(
     return compiled
 
 
+def round_ahead(model: Model, options: Options) -> Model:
+    """For an export with `quantize`: a model that holds its weights rounded, for any target."""
+
+    def planning(sdfg: SDFG) -> SDFG:
+        raise AssertionError("no target is known yet")
+
+    def observe(name: str, *_: object) -> None:
+        stage(f"optimising, after {name}")
+
+    passes = pipeline(planning, list, options.math == "fast", options.quantize)
+    portable = passes[: passes.index(planning)]
+    with progress(f"quantising {model.name}", ""):
+        rounded = with_rounded_weights(model.with_sdfgs(lambda x: run_passes(x, portable, observe)))
+    return rounded if rounded.rounders else model
+
+
 def compile_for_report(sdfg: SDFG, target: Target, options: Options) -> tuple[Compiled, Lowered]:
     """Like `compile_sdfg`, but the passes always run, and their result is the library's key.
 
@@ -123,11 +141,14 @@ def _lower(model: Model, target: Target, options: Options, debugger: Debugger) -
     def optimised(sdfg: SDFG) -> SDFG:
         verify(sdfg)
         debugger.after_pass("imported", sdfg)
-        return optimise(sdfg, target, options.math == "fast", choose, observe, options.quantize)
+        return run_passes(sdfg, passes, observe)
 
     stage("optimising")
     choose = _tuner(target, options) if options.tune else implement.cheapest
-    lowered = _scheduled(model.with_sdfgs(optimised), target)
+    passes = _passes(target, options, choose, is_rounded=bool(model.rounders))
+    unsplit = [step for step in passes if step is not split_prepare]
+    rounders = [run_passes(rounder, unsplit, lambda *_: None) for rounder in model.rounders]
+    lowered = _scheduled(replace(model.with_sdfgs(optimised), rounders=rounders), target)
     if debugger.dumps:
         debugger.dump("run-and-prepare.txt", lowered.listing)
     stage(f"building {len({step.function for step in lowered.module.steps} - {None})} kernels")
@@ -165,14 +186,26 @@ def optimise(
     observe: Observer,
     quantize: str | None = None,
 ) -> SDFG:
+    options = Options("fast" if fast_math else "strict", quantize=quantize)
+    return run_passes(sdfg, _passes(target, options, choose), observe)
+
+
+def _passes(
+    target: Target, options: Options, choose: Chooser, is_rounded: bool = False
+) -> list[Pass]:
+    """A model that `is_rounded` has been through the first of them, in `round_ahead`."""
+    fast_math = options.math == "fast"
+
     def planner(site: Site) -> list[Plan]:
         return registry().call("docc_plans", target, site=site)
 
     def implement_library_nodes(sdfg: SDFG) -> SDFG:
         return implement.implement_library_nodes(sdfg, planner, choose, fast_math)
 
-    passes = pipeline(implement_library_nodes, target.pipeline, fast_math, quantize)
-    return run_passes(sdfg, passes, observe)
+    def for_target(passes: list[Pass]) -> list[Pass]:
+        return target.pipeline(passes[passes.index(implement_library_nodes) if is_rounded else 0 :])
+
+    return pipeline(implement_library_nodes, for_target, fast_math, options.quantize)
 
 
 def _scheduled(model: Model, target: Target) -> Lowered:

@@ -42,16 +42,24 @@ def write_tables(model: Model, description: Mapping[str, Any], packing: str) -> 
     ]
     solvers = [_Solver(entry, f"solve_{n}") for n, entry in enumerate(model.entries)]
     entries = [_entry(model, n, face, solvers[n]) for n, face in enumerate(faces)]
+    named = *model.weights, *model.originals
+    specs = *description["params"], *description["originals"]
     fields = {
         "interface": faces[0],
         "packing": _string(packing),
         "params": _array(
             "param_traits",
             (
-                _row(int(weight.optional), int(n in read_by_run), int(n in state))
+                _row(
+                    int(weight.optional),
+                    int(n in read_by_run),
+                    int(n in state),
+                    *_rounding(model, n),
+                )
                 for n, weight in enumerate(model.weights)
             ),
         ),
+        "original_count": len(model.originals),
         "buffer_count": slots.count,
         "size_count": len(model.symbols),
         "output_count": sum(len(entry.outputs) for entry in model.entries),
@@ -60,7 +68,7 @@ def write_tables(model: Model, description: Mapping[str, Any], packing: str) -> 
         **_counted(
             "name",
             "param_name",
-            [_row(_string(x), n) for n, weight in enumerate(model.weights) for x in weight.names],
+            [_row(_string(x), n) for n, weight in enumerate(named) for x in weight.names],
         ),
         **_counted("binding", "param_binding", [_row(weight, at) for weight, at, _ in uses]),
         "packed_count": len(slots.packers),
@@ -70,10 +78,18 @@ def write_tables(model: Model, description: Mapping[str, Any], packing: str) -> 
         [
             '#include "runtime.h"\n#include "docc_math.h"',
             *(solver.source() for solver in solvers),
-            f"static const docc_spec params[] = {_row(*map(_spec, description['params']))};",
+            f"static const docc_spec params[] = {_row(*map(_spec, specs))};",
             f"const description docc_model = {_fields(fields)};\n",
         ]
     )
+
+
+def _rounding(model: Model, weight: int) -> tuple[int, str]:
+    if (rounding := model.roundings.get(weight)) is None:
+        return 0, "0"
+    buffers = model.slots.of[len(model.entries) + rounding.rounder].values()
+    rows = map(_row, (*rounding.sources, weight), buffers)
+    return len(rounding.sources), _array("param_binding", rows)
 
 
 def _entry(model: Model, number: int, face: str, solver: _Solver) -> str:

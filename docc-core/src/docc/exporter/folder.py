@@ -133,12 +133,19 @@ def _fill(folder: Path, bundle: Bundle, params: Mapping[str, Array], extras: Ext
         (folder / file).write_bytes(content)
     # safetensors writes an array's memory as it lies, and makes a file that only its owner reads.
     dense = {name: np.asarray(value, order="C") for name, value in params.items()}
+    state = {spec["name"] for spec in bundle.manifest["params"] if spec.get("state")}
+    dense |= {x: np.empty(0, dense[x].dtype) for x in state & dense.keys() if _is_zeros(dense[x])}
     notes = {"docc_checksum": _checksum(dense), "docc_model_id": bundle.manifest["model_id"]}
     safetensors.numpy.save_file(dense, folder / WEIGHTS, notes)
     shutil.copymode(folder / MANIFEST, folder / WEIGHTS)
     (folder / "include").mkdir()
     (folder / "include/docc.h").write_text(_joined("docc.h", set()), "utf-8")
     shutil.copyfile(HEADERS / "docc.hpp", folder / "include/docc.hpp")
+
+
+def _is_zeros(values: Array) -> bool:
+    """By its bytes: -0.0 is not."""
+    return values.size > 0 and not values.reshape(-1).view(np.uint8).any()
 
 
 def _checksum(params: Mapping[str, Array]) -> str:

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from docc.model.model import Entry, Model
+from docc.model.model import Entry, Model, Weight
 from docc.runtime.manifest import identify, identify_entries
 from docc.sdfg import Container
 from docc.sdfg.formulas import spelt
@@ -21,25 +21,24 @@ def text_of(entry: Entry, formula: Size | Expr) -> str:
 
 def describe(model: Model) -> dict[str, Any]:
     first, *others = map(_entry, model.entries)
-    graph = repr((model.entries, first, others))
+    graph = repr((model.entries, first, others, model.originals, model.rounders, model.roundings))
     description = {
         "graph": hashlib.sha256(graph.encode()).hexdigest()[:32],
         **first,
         "more_entries": others,
         "params": [
-            {
-                "name": weight.names[0],
-                "dtype": weight.dtype.name,
-                "shape": list(weight.shape),
-                "aliases": list(weight.names[1:]),
-                "optional": weight.optional,
-                "state": number in model.state,
-            }
+            {**_weight(weight), "optional": weight.optional, "state": number in model.state}
             for number, weight in enumerate(model.weights)
         ],
+        "originals": list(map(_weight, model.originals)),
     }
     ids = {"model_id": identify(description), "entries_id": identify_entries(description)}
     return {**ids, **description}
+
+
+def _weight(weight: Weight) -> dict[str, Any]:
+    name, *aliases = weight.names
+    return {"name": name, "dtype": weight.dtype.name, "shape": [*weight.shape], "aliases": aliases}
 
 
 def _entry(entry: Entry) -> dict[str, Any]:

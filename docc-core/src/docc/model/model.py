@@ -7,6 +7,9 @@
 
 A weight for which some entry has an output is state. Each session owns a copy of it, which starts
 from the weight's value.
+
+A quantised export holds rounded weights. The floats that they stand for are its `originals`: a user
+may give those, and its `rounders` then make the weights of them. `storing.py` arranges that.
 """
 
 from __future__ import annotations
@@ -34,6 +37,15 @@ class Weight:
     shape: Shape
     optional: bool = False
     """New weights may leave it out, as a state dict leaves out constants."""
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How one weight is made."""
+
+    rounder: int
+    sources: tuple[int, ...]
+    """The rounder's inputs: earlier weights, and originals, which are numbered after the last."""
 
 
 @dataclass(frozen=True)
@@ -87,10 +99,10 @@ def _bounds(symbol: Symbol) -> Iterator[Expr]:
 
 @dataclass(frozen=True)
 class Slots:
-    """The one list of buffers that a call has: each entry's arguments, and then all packed ones."""
+    """The one list of buffers that a call has: all arguments, and then all packed ones."""
 
     of: Sequence[Mapping[str, int]]
-    """For each entry, the position of each of its containers that is no transient."""
+    """For each entry and then each rounder, the positions of its containers but the transients."""
     packers: Sequence[tuple[int, SDFG]]
     """What fills each packed buffer, and the entry that it is from."""
     count: int
@@ -100,10 +112,15 @@ class Slots:
 class Model:
     entries: Sequence[Entry]
     weights: Sequence[Weight] = ()
+    originals: Sequence[Weight] = ()
+    rounders: Sequence[SDFG] = ()
+    roundings: Mapping[int, Rounding] = field(default_factory=dict)
+    """By the number of the weight."""
 
     def __post_init__(self) -> None:
         _check_names("entry", [(entry.name, ()) for entry in self.entries])
-        _check_names("weight", [(name, w.shape) for w in self.weights for name in w.names])
+        weights = *self.weights, *self.originals
+        _check_names("weight", [(name, w.shape) for w in weights for name in w.names])
         for entry in self.entries:
             _check_names("input", [(name, c.shape) for name, c in entry.inputs])
             _check_names("output", [(name, c.shape) for name, c in entry.outputs])
@@ -136,9 +153,9 @@ class Model:
     def slots(self) -> Slots:
         """Entries that pack the same weights in the same way share the buffer."""
         positions: list[dict[str, int]] = []
-        for entry in self.entries:
+        for sdfg in (*(entry.sdfg for entry in self.entries), *self.rounders):
             start = sum(map(len, positions))
-            positions.append({c.name: n for n, c in enumerate(entry.sdfg.arguments, start)})
+            positions.append({c.name: n for n, c in enumerate(sdfg.arguments, start)})
         first = sum(map(len, positions))
         packers: dict[object, tuple[int, SDFG]] = {}
         places: dict[object, int] = {}

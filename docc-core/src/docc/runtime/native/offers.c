@@ -23,13 +23,26 @@ typedef struct {
   struct offer {
     bool given;
     const char *data; /* Null for one that lies `offset` bytes after `start`. */
-    int64_t offset, bytes;
+    int64_t offset, bytes; /* State that is all zeros has no bytes. */
+    bool was_read;
+    uint64_t hash;
   } *offers; /* One for each name of the model. */
 } source;
 
 static docc_status start_offers(source *from, docc_error *error) {
   from->offers = calloc(docc_model.name_count + 1, sizeof *from->offers);
   return from->offers ? DOCC_OK : no_memory(sizeof *from->offers, "cpu", error);
+}
+
+/* Under the first of its names that was given, or else null. */
+static struct offer *offer_of(const source *from, int64_t param) {
+  for (int64_t n = 0; n < docc_model.name_count; n++)
+    if (docc_model.names[n].param == param && from->offers[n].given) return &from->offers[n];
+  return NULL;
+}
+
+static bool is_all_zeros(const char *bytes, int64_t length) {
+  return length > 0 && !*bytes && !memcmp(bytes, bytes + 1, length - 1);
 }
 
 static docc_status offer(source *from, const char *name, const docc_tensor *tensor,
@@ -41,12 +54,15 @@ static docc_status offer(source *from, const char *name, const docc_tensor *tens
                 "%s%s%s", from->label, name, param_count(), n ? ", such as \"" : "",
                 n ? docc_model.names[0].text : "", n ? "\"" : "");
   const docc_spec *spec = &docc_model.interface.params[docc_model.names[n].param];
-  if (!fits(spec, tensor))
+  bool may_be_blank = is_state(docc_model.names[n].param);
+  bool is_blank = may_be_blank && tensor->dtype == spec->dtype && tensor->rank == 1 && !*tensor->shape;
+  if (!is_blank && !fits(spec, tensor))
     return fail(error, from->mismatch, "%s: weight \"%s\": expected %s, but got %s", from->label,
                 name, spec->text, got ? got : describe(tensor).text);
   if (from->offers[n].given)
     return fail(error, from->mismatch, "%s: weight \"%s\" is given twice", from->label, name);
-  from->offers[n] = (struct offer){true, tensor->data, offset, bytes_of(tensor)};
+  is_blank |= may_be_blank && tensor->data && is_all_zeros(tensor->data, bytes_of(tensor));
+  from->offers[n] = (struct offer){true, tensor->data, offset, is_blank ? 0 : bytes_of(tensor)};
   return DOCC_OK;
 }
 
@@ -66,10 +82,10 @@ static docc_status offer_entry(void *context, const file_entry *entry, docc_erro
 static docc_status offer_tensors(source *from, const char *const *names, const docc_tensor *values,
                                  int64_t count, docc_error *error) {
   for (int64_t i = 0; i < count; i++) {
-    TRY(offer(from, names[i], &values[i], NULL, 0, error));
     if (values[i].device && !docc_same_kind_(values[i].device, "cpu"))
       return fail(error, DOCC_ERROR_INPUT, "weight \"%s\" is on %s, but weights are given on cpu. "
                   "Move it with .to(\"cpu\").", names[i], values[i].device);
+    TRY(offer(from, names[i], &values[i], NULL, 0, error));
     if (!values[i].data && bytes_of(&values[i]))
       return fail(error, DOCC_ERROR_INPUT, "weight \"%s\" has no data", names[i]);
   }
@@ -113,50 +129,44 @@ static docc_status offer_file(source *from, int64_t length, docc_error *error) {
 enum { PIECE = 1 << 20 };
 
 /* `to` has room for all of it. With `advances` false it has room for one piece, and gets no result. */
-static docc_status read_offer(const source *from, const struct offer *one, char *to, bool advances,
-                              uint64_t *hash, docc_error *error) {
-  *hash = 0;
+static docc_status read_offer(const source *from, struct offer *one, char *to, bool advances,
+                              docc_error *error) {
+  uint64_t hash = 0;
+  if (one->was_read && !advances) return DOCC_OK;
   for (int64_t done = 0; done < one->bytes; done += PIECE, to += advances * PIECE) {
     int64_t bytes = at_most(one->bytes - done, PIECE);
     if (one->data) memcpy(to, one->data + done, bytes);
     else TRY(read_at(from, from->start + one->offset + done, to, bytes, error));
-    *hash = hash_of(to, bytes, *hash);
+    hash = hash_of(to, bytes, hash);
+  }
+  if (one->was_read && one->hash != hash)
+    return fail(error, from->mismatch, "%s changed while it was being read", from->label);
+  one->was_read = true, one->hash = hash;
+  return DOCC_OK;
+}
+
+/* Adds to `checksum` each name's hash, seeded with its tensor's. `to` may be null. */
+static docc_status read_param(const source *from, int64_t param, char *to, char *piece,
+                              uint64_t *checksum, docc_error *error) {
+  const struct offer *first = offer_of(from, param);
+  for (int64_t n = 0; n < docc_model.name_count; n++) {
+    struct offer *one = &from->offers[n];
+    if (docc_model.names[n].param != param || !one->given) continue;
+    bool stores = to && one == first;
+    TRY(read_offer(from, one, stores ? to : piece, stores, error));
+    if (one->hash != first->hash)
+      return fail(error, from->mismatch, "%s: \"%s\" and \"%s\" are one weight in the model, but "
+                  "their values differ", from->label, docc_model.names[first - from->offers].text,
+                  docc_model.names[n].text);
+    *checksum += hash_of_text(docc_model.names[n].text, one->hash);
   }
   return DOCC_OK;
 }
 
-/* Adds to `checksum` each name's hash, seeded with its tensor's. `to` and `kept` may be null. */
-static docc_status read_param(const source *from, int64_t param, char *to, const char *kept,
-                              char *piece, uint64_t *checksum, docc_error *error) {
-  const char *first = NULL;
-  uint64_t hash, first_hash = 0;
-  for (int64_t n = 0; n < docc_model.name_count; n++) {
-    const char *name = docc_model.names[n].text;
-    if (docc_model.names[n].param != param || !from->offers[n].given) continue;
-    bool stores = to && !first;
-    TRY(read_offer(from, &from->offers[n], stores ? to : piece, stores, &hash, error));
-    if (first && hash != first_hash)
-      return fail(error, from->mismatch, "%s: \"%s\" and \"%s\" are one weight in the model, but "
-                  "their values differ", from->label, first, name);
-    *checksum += hash_of_text(name, hash);
-    first = name, first_hash = hash;
-  }
-  if (first) return DOCC_OK;
-  if (kept && docc_model.params[param].optional)
-    return to ? memcpy(to, kept, param_bytes(param)), DOCC_OK : DOCC_OK;
+static docc_status missing(const source *from, int64_t param, const char *why, docc_error *error) {
   const docc_spec *spec = &docc_model.interface.params[param];
-  return fail(error, from->mismatch, "%s: expected the weight \"%s\", %s, but it is missing",
-              from->label, spec->name, spec->text);
-}
-
-static bool leaves_some_out(const source *from) {
-  for (int64_t p = 0; p < param_count(); p++) {
-    bool given = false;
-    for (int64_t n = 0; n < docc_model.name_count; n++)
-      given |= docc_model.names[n].param == p && from->offers[n].given;
-    if (!given) return true;
-  }
-  return false;
+  return fail(error, from->mismatch, "%s: expected the weight \"%s\", %s, but it is missing%s",
+              from->label, spec->name, spec->text, why);
 }
 
 /* Only a file that docc has written has a checksum and names a model. */

@@ -9,6 +9,7 @@
 #include "offers.c"      /* Where new weights come from. */
 #include "store.c"       /* Memory that processes share. */
 #include "launch.c"      /* Runs kernels on given addresses. */
+#include "rounding.c"    /* Rounds new weights that are given as floats. */
 #include "weights.c"     /* One set of weights, packed. */
 #include "sessions.c"    /* A loaded model, and each user's state. */
 #include "calls.c"       /* A checked call of an entry. */

@@ -66,9 +66,16 @@ typedef struct {
 } entry_tables;
 
 typedef struct {
+  int32_t param, buffer;
+} param_binding;
+
+typedef struct {
   bool optional;    /* New weights may leave it out, and it then keeps its value. */
   bool read_by_run; /* Otherwise calls need only what `prepare` has made of it. */
   bool is_state;    /* Its value is the one that each session starts from. */
+  /* For a rounded weight: what `docc_prepare` can make it of, and last the weight itself. */
+  int32_t source_count;
+  const param_binding *rounding;
 } param_traits;
 
 /* Tied weights have several. */
@@ -78,13 +85,10 @@ typedef struct {
 } param_name;
 
 typedef struct {
-  int32_t param, buffer;
-} param_binding;
-
-typedef struct {
   docc_interface interface; /* Of the first entry. */
   const char *packing;      /* Libraries in which this is equal make equal bytes of equal weights. */
   const param_traits *params;
+  int64_t original_count; /* Floats that may be given for rounded params. Their specs follow those. */
   int64_t buffer_count, size_count, output_count;
   int64_t entry_count, name_count, binding_count, packed_count;
   const entry_tables *entries;

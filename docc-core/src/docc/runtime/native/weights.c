@@ -12,12 +12,15 @@ typedef struct {
   int64_t cold;     /* Where in the store the second part starts. */
   block *resident;  /* What calls read on a device. */
   char **originals; /* By param, in the store. */
+  char *zeros;      /* The original of state that starts as zeros. It is not in the store. */
+  int64_t zero_bytes;
   void *buffers[];  /* Those of a call, less its inputs, outputs and state. */
 } weights;
 
 static void release_weights(void *owner) {
   weights *old = owner;
   if (!old || __atomic_sub_fetch(&old->users, 1, __ATOMIC_ACQ_REL)) return;
+  if (old->zeros) munmap(old->zeros, old->zero_bytes);
   close_store(&old->host), free_block(old->resident), free(old);
 }
 
@@ -27,6 +30,10 @@ static weights *retain(weights *held) {
 }
 
 static void put_originals_aside(const weights *it) { put_aside(&it->host, it->cold); }
+
+static bool is_zero(const weights *it, int64_t param) {
+  return it->zeros && it->originals[param] == it->zeros;
+}
 
 /* Layout. Each function gives where its buffers end. With a null `base` it only measures. */
 
@@ -45,11 +52,12 @@ static int64_t lay_out_packed(weights *it, char *base) {
   return end;
 }
 
-static int64_t lay_out_params(char **places, bool read_by_run, char *base, int64_t end) {
+static int64_t lay_out_params(const weights *it, char **places, bool read_by_run, char *base,
+                              int64_t end) {
   /* Small ones lie together. A large one may be read seldom, and its pages then stay unmapped. */
   for (int is_large = 0; is_large < 2; is_large++)
     for (int64_t p = 0; p < param_count(); p++) {
-      if (docc_model.params[p].read_by_run != read_by_run) continue;
+      if (docc_model.params[p].read_by_run != read_by_run || is_zero(it, p)) continue;
       if ((param_bytes(p) > LARGEST_SMALL_PARAM) != is_large) continue;
       if (base) places[p] = base + end;
       end += round_up(param_bytes(p), ALIGNMENT);
@@ -58,11 +66,12 @@ static int64_t lay_out_params(char **places, bool read_by_run, char *base, int64
 }
 
 static int64_t lay_out_store(weights *it, bool on_host, char *base) {
-  int64_t hot = lay_out_params(it->originals, true, base, on_host ? lay_out_packed(it, base) : 0);
+  int64_t hot = lay_out_params(it, it->originals, true, base, on_host ? lay_out_packed(it, base) : 0);
   /* The system maps and drops whole huge pages. */
-  int64_t rest = lay_out_params(NULL, false, NULL, 0), unit = rest < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE;
+  int64_t rest = lay_out_params(it, NULL, false, NULL, 0);
+  int64_t unit = rest < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE;
   it->cold = on_host ? round_up(hot, HUGE_PAGE) : 0;
-  return lay_out_params(it->originals, false, base, round_up(hot, unit));
+  return lay_out_params(it, it->originals, false, base, round_up(hot, unit));
 }
 
 static void bind_params(weights *it, char *const *places) {
@@ -72,19 +81,42 @@ static void bind_params(weights *it, char *const *places) {
 
 /* Reading */
 
-/* Into the store if `fresh` is not null. */
+/* One mapping stands for all the state that starts as zeros. Reading it takes no memory. */
+static docc_status find_zeros(weights *it, const source *from, const weights *old, docc_error *error) {
+  for (int64_t p = 0; p < param_count(); p++)
+    if (is_state(p) && param_bytes(p) > it->zero_bytes) it->zero_bytes = param_bytes(p);
+  if (!it->zero_bytes) return DOCC_OK;
+  char *zeros = mmap(NULL, it->zero_bytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (zeros == MAP_FAILED) return no_memory(it->zero_bytes, "cpu", error);
+  it->zeros = zeros;
+  for (int64_t p = 0; p < param_count(); p++) {
+    const struct offer *given = is_state(p) ? offer_of(from, p) : NULL;
+    if (given ? !given->bytes : old && is_zero(old, p)) it->originals[p] = zeros;
+  }
+  return DOCC_OK;
+}
+
+/* Into the store if `fresh` is not null. What is to be rounded is only checked. */
 static docc_status read_params(const source *from, const weights *old, weights *fresh,
                                uint64_t *identity, docc_error *error) {
-  uint64_t checksum = 0;
+  uint64_t checksum = 0, kept = 0;
   char *piece = malloc(PIECE);
   docc_status status = piece ? DOCC_OK : no_memory(PIECE, "cpu", error);
-  for (int64_t p = 0; !status && p < param_count(); p++) {
-    char *to = fresh ? fresh->originals[p] : NULL;
-    status = read_param(from, p, to, old ? old->originals[p] : NULL, piece, &checksum, error);
+  for (int64_t p = 0; !status && p < param_count() + docc_model.original_count; p++) {
+    char *to = fresh && !is_original(p) && !is_zero(fresh, p) ? fresh->originals[p] : NULL;
+    if ((status = read_param(from, p, to, piece, &checksum, error)) || is_original(p)) continue;
+    if (is_to_be_rounded(from, p)) {
+      status = check_originals(from, p, error);
+    } else if (!offer_of(from, p) && old && docc_model.params[p].optional) {
+      if (to) memcpy(to, old->originals[p], param_bytes(p));
+      kept = hash_of((char *)&old->identity, 8, 0);
+    } else if (!offer_of(from, p)) {
+      status = missing(from, p, "", error);
+    }
     if (fresh) put_aside(&fresh->host, 0);
   }
   free(piece);
-  *identity = checksum + (old && leaves_some_out(from) ? hash_of((char *)&old->identity, 8, 0) : 0);
+  *identity = checksum + kept;
   return status ? status : check_notes(from, checksum, !old, error);
 }
 
@@ -111,10 +143,11 @@ static docc_status pack_on_device(weights *it, const launcher *kernels, docc_err
   const place *where = &kernels->where;
   char *places[param_count() + 1];
   block *passing = NULL;
-  TRY(new_block(where, lay_out_params(NULL, true, NULL, lay_out_packed(it, NULL)), &it->resident, error));
-  TRY(new_block(where, lay_out_params(NULL, false, NULL, 0), &passing, error));
-  lay_out_params(places, true, it->resident->data, lay_out_packed(it, it->resident->data));
-  lay_out_params(places, false, passing->data, 0);
+  int64_t resident = lay_out_params(it, NULL, true, NULL, lay_out_packed(it, NULL));
+  TRY(new_block(where, resident, &it->resident, error));
+  TRY(new_block(where, lay_out_params(it, NULL, false, NULL, 0), &passing, error));
+  lay_out_params(it, places, true, it->resident->data, lay_out_packed(it, it->resident->data));
+  lay_out_params(it, places, false, passing->data, 0);
   docc_status status = DOCC_OK;
   for (int64_t p = 0; !status && p < param_count(); p++) {
     if (is_state(p)) continue;
@@ -133,6 +166,7 @@ static docc_status pack_on_device(weights *it, const launcher *kernels, docc_err
 static docc_status fill(weights *it, const source *from, const weights *old, const launcher *kernels,
                         int64_t threads, docc_error *error) {
   bool on_host = kernels->where.is_host;
+  TRY(find_zeros(it, from, old, error));
   int64_t bytes = lay_out_store(it, on_host, NULL);
   uint64_t expected = 0;
   if (is_worth_sharing(bytes)) TRY(read_params(from, old, NULL, &expected, error));
@@ -142,8 +176,8 @@ static docc_status fill(weights *it, const source *from, const weights *old, con
   bind_params(it, it->originals);
   if (!it->host.is_filled) {
     TRY(read_params(from, old, it, &it->identity, error));
-    if (is_worth_sharing(bytes) && it->identity != expected)
-      return fail(error, from->mismatch, "%s changed while it was being read", from->label);
+    for (int64_t p = 0; p < param_count(); p++)
+      if (is_to_be_rounded(from, p)) TRY(round_param(from, it->originals, p, kernels, threads, error));
     if (on_host) TRY(pack_on_host(it, kernels, threads, error));
     seal_store(&it->host, key);
   }

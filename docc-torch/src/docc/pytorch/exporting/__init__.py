@@ -81,6 +81,7 @@ def export(
         described = precision.excluding(described, exclude)
     if calibration is not None:
         described, weights = precision.calibrated(described, weights, calibration, options)
+    described, weights = exporter.round_weights(described, weights, options)
     bundle, _ = exporter.compile_bundle(described, chosen, options)
     exporter.write_folder(path, bundle, weights, extras)
     return Path(path)
