@@ -9,11 +9,17 @@ from docc.plugins import find_target
 from docc.testing.gpu.declarations import driver_mismatches
 from docc_target_cuda import target
 
+NODE = {"kernel": "func", "blocks": "gridDimX", "threads": "blockDimX", "arguments": "kernelParams"}
 FACTS = {
+    "sizeof(docc_kernel_node)": "sizeof(CUDA_KERNEL_NODE_PARAMS_v2)",
+    **{
+        f"offsetof(docc_kernel_node, {ours})": f"offsetof(CUDA_KERNEL_NODE_PARAMS_v2, {theirs})"
+        for ours, theirs in NODE.items()
+    },
     "DOCC_OUT_OF_MEMORY": "CUDA_ERROR_OUT_OF_MEMORY",
     "DOCC_HOST_MAPPED": "CU_MEMHOSTALLOC_DEVICEMAP",
     "DOCC_STREAM_NON_BLOCKING": "CU_STREAM_NON_BLOCKING",
-    "DOCC_CAPTURE_THREAD_LOCAL": "CU_STREAM_CAPTURE_MODE_THREAD_LOCAL",
+    "DOCC_CAPTURE_RELAXED": "CU_STREAM_CAPTURE_MODE_RELAXED",
     "CUDA_SUCCESS": "0",
     "CU_STREAM_CAPTURE_STATUS_NONE": "0",
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": str(target.CAPABILITY[0]),

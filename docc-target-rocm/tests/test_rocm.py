@@ -8,11 +8,17 @@ from docc.errors import CompilerError
 from docc.plugins import find_target
 from docc.testing.gpu.declarations import driver_mismatches
 
+NODE = {"kernel": "func", "blocks": "gridDim", "threads": "blockDim", "arguments": "kernelParams"}
 FACTS = {
+    "sizeof(docc_kernel_node)": "sizeof(hipKernelNodeParams)",
+    **{
+        f"offsetof(docc_kernel_node, {ours})": f"offsetof(hipKernelNodeParams, {theirs})"
+        for ours, theirs in NODE.items()
+    },
     "DOCC_OUT_OF_MEMORY": "hipErrorOutOfMemory",
     "DOCC_HOST_MAPPED": "hipHostMallocMapped",
     "DOCC_STREAM_NON_BLOCKING": "hipStreamNonBlocking",
-    "DOCC_CAPTURE_THREAD_LOCAL": "hipStreamCaptureModeThreadLocal",
+    "DOCC_CAPTURE_RELAXED": "hipStreamCaptureModeRelaxed",
     "hipSuccess": "0",
     "hipStreamCaptureStatusNone": "0",
     "sizeof(hipDeviceProp_t) < 16384": "1",

@@ -4,6 +4,15 @@
 
 #define DOCC_DLPACK_TYPE 2
 
+/* CUDA_KERNEL_NODE_PARAMS_v2 */
+typedef struct {
+  void *kernel;
+  unsigned blocks[3], threads[3], shared_bytes;
+  void **arguments, **extra, *library_kernel, *context;
+} docc_kernel_node;
+#define DOCC_KERNEL_NODE(kernel, blocks, threads, arguments) \
+  &(docc_kernel_node){kernel, {blocks, 1, 1}, {threads, 1, 1}, 0, arguments}
+
 static struct {
   int (*describe_error)(int code, const char **text);
   int (*find_device)(int *device, int index);
@@ -34,8 +43,9 @@ static const docc_binding bindings[] = {
     {&driver.create_stream, "cuStreamCreate"},
     {&driver.wait_for_stream, "cuStreamSynchronize"},
     {&driver.is_capturing, "cuStreamIsCapturing"},
-    {&driver.begin_capture, "cuStreamBeginCapture_v2"},
-    {&driver.end_capture, "cuStreamEndCapture"},
+    {&driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode"},
+    {&driver.create_graph, "cuGraphCreate"},
+    {&driver.add_kernel, "cuGraphAddKernelNode_v2"},
     {&driver.instantiate, "cuGraphInstantiateWithFlags"},
     {&driver.destroy_graph, "cuGraphDestroy"},
     {&driver.launch_replay, "cuGraphLaunch"},

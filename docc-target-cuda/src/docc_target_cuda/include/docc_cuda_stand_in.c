@@ -18,6 +18,8 @@ EXPORT_AS(wait_for_stream, cuStreamSynchronize);
 EXPORT_AS(is_capturing, cuStreamIsCapturing);
 EXPORT_AS(begin_capture, cuStreamBeginCapture_v2);
 EXPORT_AS(end_capture, cuStreamEndCapture);
+EXPORT_AS(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
+EXPORT_AS(create_graph, cuGraphCreate);
 EXPORT_AS(instantiate, cuGraphInstantiateWithFlags);
 EXPORT_AS(destroy_graph, cuGraphDestroy);
 EXPORT_AS(launch_replay, cuGraphLaunch);
@@ -28,6 +30,18 @@ EXPORT_AS(wait_for_event, cuEventSynchronize);
 EXPORT_AS(time_between, cuEventElapsedTime);
 EXPORT_AS(destroy_event, cuEventDestroy_v2);
 
+typedef struct {
+  void *func;
+  unsigned gridDim[3], blockDim[3], sharedMemBytes;
+  void **kernelParams, **extra, *kern, *ctx;
+} node_params;
+
+DOCC_EMULATED int cuGraphAddKernelNode_v2(work **node, list *graph, work *const *earlier, size_t count,
+                                          const node_params *it) {
+  return add_kernel(node, graph, earlier, count, it->func, it->gridDim, it->blockDim, it->sharedMemBytes,
+                    it->kernelParams, it->extra);
+}
+
 /* A context is the number of its device, plus one. */
 static _Thread_local struct {
   intptr_t contexts[16];
@@ -37,6 +51,8 @@ static _Thread_local struct {
 static int current_device(void) { return stack.depth ? stack.contexts[stack.depth - 1] - 1 : -1; }
 
 DOCC_EMULATED int cuGetErrorString(int code, const char **text) { return *text = complaint, 0; }
+
+DOCC_EMULATED int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
 
 DOCC_EMULATED int cuDeviceGet(int *device, int index) {
   ENTER(false);

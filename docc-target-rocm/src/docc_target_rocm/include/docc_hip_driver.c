@@ -3,6 +3,17 @@
 
 #define DOCC_DLPACK_TYPE 10
 
+/* hipKernelNodeParams. A kernel that is no registered host function is taken for a module's. */
+typedef struct {
+  unsigned threads[3];
+  void **extra, *kernel;
+  unsigned blocks[3];
+  void **arguments;
+  unsigned shared_bytes;
+} docc_kernel_node;
+#define DOCC_KERNEL_NODE(kernel, blocks, threads, arguments) \
+  &(docc_kernel_node){{threads, 1, 1}, NULL, kernel, {blocks, 1, 1}, arguments}
+
 static struct {
   const char *(*describe_error)(int code);
   int (*select_device)(int index);
@@ -27,8 +38,9 @@ static const docc_binding bindings[] = {
     {&driver.create_stream, "hipStreamCreateWithFlags"},
     {&driver.wait_for_stream, "hipStreamSynchronize"},
     {&driver.is_capturing, "hipStreamIsCapturing"},
-    {&driver.begin_capture, "hipStreamBeginCapture"},
-    {&driver.end_capture, "hipStreamEndCapture"},
+    {&driver.exchange_capture_mode, "hipThreadExchangeStreamCaptureMode"},
+    {&driver.create_graph, "hipGraphCreate"},
+    {&driver.add_kernel, "hipGraphAddKernelNode"},
     {&driver.instantiate, "hipGraphInstantiateWithFlags"},
     {&driver.destroy_graph, "hipGraphDestroy"},
     {&driver.launch_replay, "hipGraphLaunch"},

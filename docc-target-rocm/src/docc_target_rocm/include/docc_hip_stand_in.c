@@ -18,6 +18,8 @@ EXPORT_AS(wait_for_stream, hipStreamSynchronize);
 EXPORT_AS(is_capturing, hipStreamIsCapturing);
 EXPORT_AS(begin_capture, hipStreamBeginCapture);
 EXPORT_AS(end_capture, hipStreamEndCapture);
+EXPORT_AS(exchange_capture_mode, hipThreadExchangeStreamCaptureMode);
+EXPORT_AS(create_graph, hipGraphCreate);
 EXPORT_AS(instantiate, hipGraphInstantiateWithFlags);
 EXPORT_AS(destroy_graph, hipGraphDestroy);
 EXPORT_AS(launch_replay, hipGraphLaunch);
@@ -27,6 +29,20 @@ EXPORT_AS(record_event, hipEventRecord);
 EXPORT_AS(wait_for_event, hipEventSynchronize);
 EXPORT_AS(time_between, hipEventElapsedTime);
 EXPORT_AS(destroy_event, hipEventDestroy);
+
+typedef struct {
+  unsigned blockDim[3];
+  void **extra, *func;
+  unsigned gridDim[3];
+  void **kernelParams;
+  unsigned sharedMemBytes;
+} node_params;
+
+DOCC_EMULATED int hipGraphAddKernelNode(work **node, list *graph, work *const *earlier, size_t count,
+                                        const node_params *it) {
+  return add_kernel(node, graph, earlier, count, it->func, it->gridDim, it->blockDim, it->sharedMemBytes,
+                    it->kernelParams, it->extra);
+}
 
 static _Thread_local int selected;
 

@@ -27,8 +27,11 @@ static struct {
   int (*create_stream)(void **stream, unsigned flags);
   int (*wait_for_stream)(void *stream);
   int (*is_capturing)(void *stream, int *status);
-  int (*begin_capture)(void *stream, int mode);
+  int (*begin_capture)(void *stream, int mode); /* These two may be bound, and are never called. */
   int (*end_capture)(void *stream, void **graph);
+  int (*exchange_capture_mode)(int *mode); /* These three are for targets with DOCC_KERNEL_NODE. */
+  int (*create_graph)(void **graph, unsigned flags);
+  int (*add_kernel)(void **node, void *graph, void *const *earlier, size_t count, const void *kernel_node);
   int (*instantiate)(void **replay, void *graph, unsigned long long flags);
   int (*destroy_graph)(void *graph);
   int (*launch_replay)(void *replay, void *stream);
@@ -45,7 +48,7 @@ enum {
   DOCC_OUT_OF_MEMORY = 2,
   DOCC_HOST_MAPPED = 2,
   DOCC_STREAM_NON_BLOCKING = 1,
-  DOCC_CAPTURE_THREAD_LOCAL = 1,
+  DOCC_CAPTURE_RELAXED = 2,
 };
 
 typedef struct {
@@ -53,7 +56,9 @@ typedef struct {
   const char *name;
 } docc_binding;
 
-/* A target's file defines these, DOCC_DLPACK_TYPE, and `bindings`: a list that ends with a null. */
+/* A target's file defines these, DOCC_DLPACK_TYPE, and `bindings`: a list that ends with a null.
+   To have calls replayed, it also defines DOCC_KERNEL_NODE(kernel, blocks, threads, arguments),
+   which gives the address of what `add_kernel` takes. */
 static const char *docc_driver_error(int code);
 static int docc_driver_enter(int index, int32_t *previous);
 static int docc_driver_leave(int32_t previous);

@@ -1,8 +1,15 @@
 /* Loads the device code and queues batches. It follows docc_gpu_device.c in one unit.
 
-   A graph holds the addresses and sizes with which it was captured. So a batch that is new is
-   launched kernel by kernel, and one that comes a second time with the very same words is captured
-   and replayed from then on. Allocators reuse their blocks, so a model soon settles on a few. */
+   A graph holds the addresses and sizes with which it was built. So a batch that is new is
+   launched kernel by kernel, and one that comes a second time with the very same words becomes a
+   graph that is replayed from then on. Allocators reuse their blocks, so a model soon settles on a few.
+
+   Graphs are built node by node. While any stream is captured, in whatever mode, a thread that waits
+   for the whole device gets an error. */
+
+#ifndef DOCC_KERNEL_NODE
+#define DOCC_KERNEL_NODE(...) NULL
+#endif
 
 enum {
   REMEMBERED_BATCHES = 32,
@@ -20,7 +27,7 @@ typedef struct {
 typedef struct {
   pthread_mutex_t lock;
   void **kernels; /* Null until the code is loaded. */
-  void *stream;   /* For checks and captures, which the default stream does not allow. */
+  void *stream;   /* For the checks, since the caller's may be captured. */
   volatile docc_faults *faults;
   docc_faults *mapped_faults;
   bool replays;
@@ -68,6 +75,7 @@ typedef struct {
   const int64_t *step;
   const docc_faults *faults;
   void *stream;
+  void *graph, *last_node; /* With a graph, the steps become its nodes and nothing runs. */
 } launch;
 
 static int32_t launch_step(void *context) {
@@ -85,8 +93,12 @@ static int32_t launch_step(void *context) {
     arguments[n] = (void *)&words[n];
   }
   arguments[count] = &launch->faults;
-  return checked(driver.launch(launch->kernels[launch->step[0]], blocks, 1, 1, kernel->threads, 1, 1,
-                               0, launch->stream, arguments, NULL),
+  void *function = launch->kernels[launch->step[0]], *earlier = launch->last_node;
+  if (launch->graph)
+    return checked(driver.add_kernel(&launch->last_node, launch->graph, earlier ? &earlier : NULL, earlier != NULL,
+                                     DOCC_KERNEL_NODE(function, blocks, kernel->threads, arguments)),
+                   "add a kernel to a graph");
+  return checked(driver.launch(function, blocks, 1, 1, kernel->threads, 1, 1, 0, launch->stream, arguments, NULL),
                  "launch a kernel");
 }
 
@@ -153,7 +165,7 @@ static int32_t load(gpu *gpu, const docc_call *call) {
   }
   TRY(driver.map_from_host((void **)&gpu->mapped_faults, (void *)gpu->faults, 0), "map host memory");
   const char *replays = getenv("DOCC_GPU_REPLAY");
-  gpu->replays = !replays || strcmp(replays, "0");
+  gpu->replays = driver.add_kernel && (!replays || strcmp(replays, "0"));
 
   void **kernels = calloc(docc_code.kernel_count + docc_code.image_count, sizeof(void *));
   if (!kernels) return fail("the host is out of memory");
@@ -169,18 +181,27 @@ static int32_t load(gpu *gpu, const docc_call *call) {
   return 0;
 }
 
+/* Loading allocates and waits. That would spoil a capture, on any thread, unless the driver is told
+   that it is no part of one. */
+static int32_t load_beside_captures(gpu *gpu, const docc_call *call) {
+  int mode = DOCC_CAPTURE_RELAXED;
+  if (!driver.exchange_capture_mode) return load(gpu, call);
+  TRY(driver.exchange_capture_mode(&mode), "set the mode of captures");
+  int32_t status = load(gpu, call);
+  int code = driver.exchange_capture_mode(&mode);
+  return status ? status : checked(code, "set the mode of captures");
+}
+
 /* Replaying */
 
-static int32_t capture(gpu *gpu, batch *batch) {
-  TRY(driver.begin_capture(gpu->stream, DOCC_CAPTURE_THREAD_LOCAL), "begin a graph");
-  launch steps = {gpu->kernels, batch->words, batch->faults, gpu->stream};
+static int32_t build_graph(gpu *gpu, batch *batch) {
+  launch steps = {gpu->kernels, batch->words, batch->faults};
+  TRY(driver.create_graph(&steps.graph, 0), "begin a graph");
   int32_t status = launch_steps(steps, batch->length, NULL);
-  void *graph = NULL, *replay = NULL;
-  int code = driver.end_capture(gpu->stream, &graph);
-  if (!status) status = checked(code, "end a graph");
-  if (!status) status = checked(driver.instantiate(&replay, graph, 0), "instantiate a graph");
+  void *replay;
+  if (!status) status = checked(driver.instantiate(&replay, steps.graph, 0), "instantiate a graph");
   if (!status) batch->replay = replay;
-  code = graph ? driver.destroy_graph(graph) : 0;
+  int code = driver.destroy_graph(steps.graph);
   return status ? status : checked(code, "free a graph");
 }
 
@@ -199,7 +220,7 @@ static int32_t launch_or_replay(gpu *gpu, launch steps, int64_t length) {
     if (batch->length == length && batch->faults == steps.faults &&
         !memcmp(batch->words, steps.step, length * sizeof(int64_t))) {
       batch->last_use = ++gpu->clock;
-      if (!batch->replay) PASS_ON(capture(gpu, batch));
+      if (!batch->replay) PASS_ON(build_graph(gpu, batch));
       return checked(driver.launch_replay(batch->replay, steps.stream), "launch a graph");
     }
     if (batch->last_use < oldest->last_use) oldest = batch;
@@ -217,7 +238,7 @@ static bool is_worth_a_graph(const int64_t *words, int64_t length) {
 
 static int32_t submit(gpu *gpu, const docc_call *call, const int64_t *words, int64_t length) {
   PASS_ON(take_fault(gpu, 0));
-  if (!gpu->kernels) PASS_ON(load(gpu, call));
+  if (!gpu->kernels) PASS_ON(load_beside_captures(gpu, call));
   launch steps = {gpu->kernels, words, gpu->mapped_faults + fault_place(call), call->stream};
   if (call->seconds || !gpu->replays || !is_worth_a_graph(words, length))
     return launch_steps(steps, length, call->seconds);

@@ -11,6 +11,8 @@ from clang import cindex
 
 from docc.gpu import GpuTarget
 
+_NEVER_CALLED = "begin_capture", "end_capture"
+
 
 def driver_mismatches(
     target: GpuTarget, header: str, flags: Sequence[str], facts: Mapping[str, str]
@@ -43,7 +45,8 @@ def driver_mismatches(
             problems.append(f"{header} does not declare {name}")
         elif (theirs := _signature(declared[name].type)) != signature:
             problems.append(f"{name} is {theirs}, but {table}.{field} is {signature}")
-    return problems + [f"{table}.{field} is not bound" for table, field in ours]
+    unbound = (f"{table}.{field}" for table, field in ours if field not in _NEVER_CALLED)
+    return problems + [f"{name} is not bound" for name in unbound]
 
 
 def _signature(function: Any) -> list[str]:

@@ -5,6 +5,8 @@ the source that lies beside that code for the CPU. The target gives the vendor's
 
     <prefix>_stand_in.c     the driver's functions by their real names, and the matrix instructions
     <prefix>_stand_in.h     the device compiler's keywords and builtins
+
+A third, `<prefix>_runtime_stand_in.c`, may give the runtime library that PyTorch calls.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ from __future__ import annotations
 import ctypes
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -35,20 +37,26 @@ class Panel(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            *("calls", "launches", "graph_launches", "graphs", "waits", "matrix_products"),
-            *("bytes_in", "bytes_out", "allocations"),
-            *("failing_call", "has_wrong_matrices", "shares_host_memory"),
+            *("calls", "launches", "graph_launches", "graphs", "captures", "other_launches"),
+            *("waits", "matrix_products", "bytes_in", "bytes_out", "allocations"),
+            *("failing_call", "has_wrong_matrices"),
         )
     )
 
 
 class StandIn:
-    """Two GPUs of the target's architecture."""
+    """Two GPUs of the target's architecture.
 
-    def __init__(self, target: GpuTarget) -> None:
-        self.target = target
-        sources = (file.read_text("utf-8") for file in sorted(_INCLUDE.iterdir()))
-        key = digest("stand-in", target.name, target.gpu.name, repr(target.toolchain), *sources)
+    Given the folders of the vendor's headers, it stands in for their runtime library too. A process
+    that starts with its `environment` can then move PyTorch's tensors to those GPUs.
+    """
+
+    def __init__(self, target: GpuTarget, runtime_headers: Sequence[Path] = ()) -> None:
+        self.target, self._headers = target, runtime_headers
+        files = sorted(x for folder in (_INCLUDE, *target.vendor.folders) for x in folder.iterdir())
+        sources = (file.read_text("utf-8") for file in files)
+        settings = repr((target.toolchain, runtime_headers))
+        key = digest("stand-in", target.name, target.gpu.name, settings, *sources)
         cached(key, self._build)
         # By its path: libraries open the driver by name, and it keeps its kernels beside itself.
         self.library = cache_folder() / key / _LIBRARY
@@ -58,7 +66,8 @@ class StandIn:
     @property
     def environment(self) -> dict[str, str]:
         """Makes a process take the stand-in for the driver."""
-        return {self.target.vendor.variable: str(self.library)}
+        preloaded = ["LD_PRELOAD"] if self._headers else []
+        return dict.fromkeys([self.target.vendor.variable, *preloaded], str(self.library))
 
     @contextmanager
     def installed(self) -> Iterator[StandIn]:
@@ -78,11 +87,18 @@ class StandIn:
         target, vendor = self.target, self.target.vendor
         settings = [f"-I{include}" for include in (_INCLUDE, *vendor.folders)]
         settings += [f"-DDOCC_WARP={target.gpu.warp}", f'-DDOCC_ARCHITECTURE="{target.gpu.name}"']
-        files = "docc_memory.c", "docc_threads.c", "docc_modules.c", "docc_streams.c"
-        text = "".join(f'#include "{file}"\n' for file in (*files, f"{vendor.prefix}_stand_in.c"))
+        parts = [f"docc_{name}" for name in ("memory", "threads", "modules", "queues", "streams")]
+        parts.append(f"{vendor.prefix}_stand_in")
+        linking = ["-ldl", "-lpthread"]
+        if self._headers:
+            parts.append(f"{vendor.prefix}_runtime_stand_in")
+            # PyTorch asks for the driver by its name, and then gets the one that is loaded.
+            linking.append(f"-Wl,-soname,{vendor.libraries[0]}")
+        text = "".join(f'#include "{part}.c"\n' for part in parts)
         # Checked jumps refuse to go from one stack to another.
         flags = ("-O2", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-fcf-protection=none", *settings)
-        target.toolchain.build([Unit(text, flags)], folder / _LIBRARY, ["-ldl", "-lpthread"])
+        headers = (f"-I{include}" for include in self._headers)
+        target.toolchain.build([Unit(text, (*flags, *headers))], folder / _LIBRARY, linking)
 
         compiler = shlex.join(target.toolchain.command)
         flags = (*_KERNEL_FLAGS, *_MEANING, *settings, "-include", f"{vendor.prefix}_stand_in.h")

@@ -33,13 +33,14 @@ typedef struct {
   int64_t launches;        /* Of single kernels, outside captures. */
   int64_t graph_launches;
   int64_t graphs;          /* That are instantiated and not destroyed. */
+  int64_t captures;        /* That were begun. */
+  int64_t other_launches;  /* Of kernels that docc has not built. They do nothing. */
   int64_t waits;           /* Times that the host has waited for the device. */
   int64_t matrix_products; /* Instructions that warps have run. */
   int64_t bytes_in, bytes_out;
   int64_t allocations;        /* That are not freed. */
   int64_t failing_call;       /* The call with this number, counted from 1, fails. */
   int64_t has_wrong_matrices; /* Matrix instructions put their results in the wrong lanes. */
-  int64_t shares_host_memory; /* Kernels may use any address, and run as soon as they are queued. */
 } docc_emulator_panel;
 #endif
 

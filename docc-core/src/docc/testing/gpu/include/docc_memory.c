@@ -13,7 +13,8 @@
 DOCC_EMULATED docc_emulator_panel docc_panel;
 
 /* Codes that both vendors use. */
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_CONTEXT = 201, NO_BINARY = 209, NOT_FOUND = 500, KERNEL_FAILED = 719 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_CONTEXT = 201, NO_BINARY = 209, NOT_FOUND = 500, NOT_READY = 600 };
+enum { KERNEL_FAILED = 719, NOT_WHILE_CAPTURING = 900, CAPTURE_SPOILT = 901 };
 enum { DEVICES = 2, HOST = -1, MOST_ALLOCATIONS = 1 << 16, GAP = 256, BANK = 4, MOST_SHARED_BYTES = 48 << 10 };
 #define DEVICE_BYTES ((size_t)4 << 30)
 
@@ -152,7 +153,7 @@ static void touch(const void *address, size_t bytes, size_t alignment, bool writ
   const region *found = allocation_of(address, bytes);
   if (found && (found->device == running.kernel->device || found->device == HOST))
     running.recent = *found;
-  else if (!docc_panel.shares_host_memory && (writes || !holds(&running.kernel->constants, address, bytes)))
+  else if (writes || !holds(&running.kernel->constants, address, bytes))
     stop_kernel("%s %zu bytes %s", writes ? "writes" : "reads", bytes,
                 found ? "of another device" : "out of bounds");
 }
