@@ -24,7 +24,8 @@ import checkout
 from timing import interleaved
 
 CASES = [(name, batch) for name in ("resnet18", "resnet50", "bert-base") for batch in (1, 32)]
-TESTS = ["maps", "products", "math", "driver", "exports", "torch"]
+TESTS = [f"test_{name}" for name in ("maps", "products", "math", "driver", "exports", "torch")]
+TESTS.append("on_device")
 CONTENDERS = {
     "docc": {"backend": "docc", "options": {"fallback": "error"}},
     "Inductor": {"mode": "reduce-overhead"},
@@ -79,7 +80,7 @@ def answer(child: Connection, deadline: float) -> dict[str, float] | None:
 
 def start_tests(target: str, logs: Path) -> dict[str, subprocess.Popen[bytes]]:
     commands = {
-        name: ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/gpu/test_{name}.py"]
+        name: ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/gpu/{name}.py"]
         for name in TESTS
     }
     docc = "import sys; from docc.cli import main; sys.exit(main())"

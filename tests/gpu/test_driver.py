@@ -54,7 +54,7 @@ def test_a_repeated_call_is_one_graph(own_library, stand_in):
     first, second = chain.buffers(), chain.buffers()
     for buffers in (first, second) * 4:
         chain.run(buffers, 5)
-    assert (panel.launches, panel.graph_launches) == (6, 6)
+    assert (panel.launches, panel.graph_launches, panel.captures) == (6, 6, 0)
     graphs = panel.graphs
     for rows in range(1, 60):
         chain.run(first, rows)
@@ -149,6 +149,14 @@ def test_the_architecture_is_found_and_others_are_refused(program, stand_in):
         program.check()
     with pytest.raises(TargetError, match="unknown architecture 'x\"; y'"):
         find_target(f'{name}:x"; y')
+
+
+@pytest.mark.parametrize("spec", ["cuda:sm_90"])
+def test_a_driver_that_is_older_than_nvrtc_is_named(stand_in, monkeypatch):
+    monkeypatch.setattr("docc_target_cuda.nvrtc.major_version", lambda: 14)
+    with pytest.raises(TargetError, match=r"driver is for CUDA 13.*cuda-toolkit\[nvrtc\]==13"):
+        find_target("cuda")
+    assert find_target("cuda:sm_80").gpu.name == "sm_80"
 
 
 def test_building_needs_no_driver_and_running_says_that_it_does(own_library, monkeypatch):

@@ -22,7 +22,7 @@ def _nvrtc() -> Any:
     except (ImportError, RuntimeError) as error:
         raise CompilerError(
             f"the target cuda needs NVRTC: {error}. "
-            "Run `pip install cuda-bindings nvidia-cuda-nvrtc`."
+            "Install cuda-bindings and cuda-toolkit[nvrtc], both for the same CUDA."
         ) from None
     return nvrtc
 
@@ -36,6 +36,10 @@ def _call(name: str, *arguments: object) -> Any:
 
 def version() -> str:
     return "NVRTC {}.{}".format(*_call("Version"))
+
+
+def major_version() -> int:
+    return int(_call("Version")[0])
 
 
 def architectures() -> list[str]:

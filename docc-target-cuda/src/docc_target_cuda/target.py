@@ -28,6 +28,8 @@ class Cuda(GpuTarget):
 
     def __init__(self, arch: str | None) -> None:
         super().__init__(gpu_named(arch or self._first_gpu()))
+        if arch is None:
+            self.check_driver()
         if self.gpu.name.rstrip("af") not in nvrtc.architectures():
             known = ", ".join(nvrtc.architectures())
             raise TargetError(f"{nvrtc.version()} cannot build for {self.gpu.name}, only {known}")
@@ -38,16 +40,25 @@ class Cuda(GpuTarget):
     def compile(self, source: str) -> bytes:
         return nvrtc.compile_cubin(source, self.gpu.name, self.vendor.folders)[0]
 
+    def check_driver(self) -> None:
+        """A driver loads the code of every CUDA up to its own major version."""
+        version = ctypes.c_int()
+        self._ask("cuDriverGetVersion", ctypes.byref(version))
+        if (major := version.value // 1000) < nvrtc.major_version():
+            raise TargetError(
+                f"the driver is for CUDA {major}, and cannot load the code of {nvrtc.version()}. "
+                f"Update it, or run `pip install 'cuda-bindings=={major}.*' "
+                f"'cuda-toolkit[nvrtc]=={major}.*'`."
+            )
+
     def _first_gpu(self) -> str:
-        driver = self.vendor.open_driver()
-
-        def call(name: str, *arguments: object) -> None:
-            if code := getattr(driver, name)(*arguments):
-                raise TargetError(f"found no GPU: {name} gave error {code}. {self.vendor.advice}")
-
         device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-        call("cuInit", 0)
-        call("cuDeviceGet", ctypes.byref(device), 0)
+        self._ask("cuInit", 0)
+        self._ask("cuDeviceGet", ctypes.byref(device), 0)
         for value, attribute in zip((major, minor), CAPABILITY, strict=True):
-            call("cuDeviceGetAttribute", ctypes.byref(value), attribute, device)
+            self._ask("cuDeviceGetAttribute", ctypes.byref(value), attribute, device)
         return f"sm_{major.value}{minor.value}"
+
+    def _ask(self, name: str, *arguments: object) -> None:
+        if code := getattr(self.vendor.open_driver(), name)(*arguments):
+            raise TargetError(f"found no GPU: {name} gave error {code}. {self.vendor.advice}")

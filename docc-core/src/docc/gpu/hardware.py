@@ -58,10 +58,11 @@ class MatrixInstruction:
 
 @dataclass(frozen=True)
 class Rounding:
-    """Which float32 operations may round their operands to TF32, under fast math."""
-
     matmul: bool = False
     conv: bool = False
+    """Which float32 operations may round their operands to TF32, under fast math."""
+    repeatable: bool = False
+    """Whether equal inputs must give equal bits, which atomic sums of floats do not."""
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,8 @@ class _GridKernel(Kernel):
 
 
 class GpuScheduler(Scheduler):
-    def __init__(self, gpu: Gpu, symbols: Sequence[Symbol]) -> None:
-        self.gpu, self.symbols = gpu, symbols
+    def __init__(self, gpu: Gpu, symbols: Sequence[Symbol], repeatable: bool) -> None:
+        self.gpu, self.symbols, self.repeatable = gpu, symbols, repeatable
         self._batches = itertools.count()
         self._checks: dict[MatrixInstruction, DeviceFunction] = {}
 
@@ -63,7 +63,10 @@ class GpuScheduler(Scheduler):
         task = replace(task, node=task.node.rewritten(_with_wrapping))
         node, writer = task.node, self._writer(task)
         if isinstance(node, Map):
-            (write_update if node.update else write_map)(writer, node)
+            if node.update:
+                write_update(writer, node, self.repeatable)
+            else:
+                write_map(writer, node)
             return _GridKernel(_finished(writer, task, name), blocks=writer.blocks)
         operation = node.operation
         assert isinstance(operation, GpuOperation), f"{operation} has no GPU kernel"

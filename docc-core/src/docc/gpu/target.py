@@ -74,6 +74,9 @@ class GpuTarget(Target):
     def compile(self, source: str) -> bytes:
         """Device code that the driver can load. Several threads may call this at once."""
 
+    def check_driver(self) -> None:
+        """Raise a `TargetError` if this machine's driver cannot load what `compile` gives."""
+
     def with_rounding(self, rounding: Rounding) -> Self:
         changed = copy.copy(self)
         changed.rounding = rounding
@@ -101,7 +104,7 @@ class GpuTarget(Target):
     def scheduler(self, symbols: Sequence[Symbol]) -> Scheduler:
         from docc.gpu.scheduler import GpuScheduler
 
-        return GpuScheduler(self.gpu, symbols)
+        return GpuScheduler(self.gpu, symbols, self.rounding.repeatable)
 
     def build(self, module: Module, library: Path, linked: Sequence[Unit]) -> str:
         from docc.gpu.build import build

@@ -101,7 +101,7 @@ def layer(
         own = dict(zip(present, given, strict=True))
         from_state = linear(old[0], own["hidden"], own.get("bias"))
         wide = [converted(part, x.dtype.arithmetic) for part in (row, from_state, *old)]
-        h, *others = (converted(state, x.dtype) for state in _CELLS[cell](*wide))
+        h, *others = (converted(state, x.dtype) for state in CELLS[cell](*wide))
         return linear(h, own["out"]) if "out" in own else h, *others
 
     # What the input adds to the gates needs no state, so it is one product for all steps.
@@ -126,7 +126,7 @@ def _gru(from_input: Tensor, from_state: Tensor, h: Tensor) -> list[Tensor]:
     return [(h - candidate) * keep + candidate]
 
 
-_CELLS: dict[str, Callable[..., list[Tensor]]] = {
+CELLS: dict[str, Callable[..., list[Tensor]]] = {
     "lstm": _lstm,
     "gru": _gru,
     "rnn_tanh": lambda from_input, from_state, _: [tanh(from_input + from_state)],

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import sys
+from contextlib import nullcontext
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_void_p, py_object
 from typing import Any
 
@@ -13,6 +15,8 @@ HOST = 1
 ON_HOST = (HOST, 3, 11)
 """With the two types of pinned memory."""
 
+_DEFAULT_STREAMS = {2: 1, 10: 0}
+"""What DLPack calls the default stream, for the two types of device that have streams."""
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _TYPE_CODES = {name: code for code, name in _TYPE_NAMES.items()}
 _OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
@@ -42,6 +46,17 @@ class DLTensor(ctypes.Structure):
     def dtype_name(self) -> str:
         kind = _TYPE_NAMES.get(self.code, f"type {self.code} of width ")
         return "bool" if kind == "bool" else f"{kind}{self.bits * self.lanes}"
+
+
+def capsule_from(producer: Any) -> object:
+    """Work on the default stream, where a model runs, waits for the work that fills the array."""
+    kind, index = getattr(producer, "__dlpack_device__", lambda: (HOST, 0))()
+    if kind not in _DEFAULT_STREAMS:
+        return producer.__dlpack__()
+    # PyTorch hands over only the tensors of its current device.
+    torch = sys.modules.get("torch")
+    with torch.cuda.device(index) if torch and torch.is_tensor(producer) else nullcontext():
+        return producer.__dlpack__(stream=_DEFAULT_STREAMS[kind])
 
 
 def inside(capsule: object) -> DLTensor:

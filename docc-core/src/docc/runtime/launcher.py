@@ -30,6 +30,8 @@ class Queue(NamedTuple):
 
     stream: int
     workspace: int
+    is_captured: bool = False
+    """Whether the stream only records its work, so that nobody may wait for it."""
 
 
 class _Errand(ctypes.Structure):
@@ -72,7 +74,7 @@ class _Call(ctypes.Structure):
 def _new_call(threads: int, queue: Queue | None = None) -> _Call:
     call = _Call(threads=threads, warn=_note_warning)
     if queue is not None:
-        call.stream, call.workspace = queue
+        call.stream, call.workspace, call.is_unattended = queue
     return call
 
 

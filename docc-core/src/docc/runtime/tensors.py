@@ -135,7 +135,7 @@ def view_of(value: Any, what: str, expected: str, kind: str, dlpack_type: int) -
     try:
         # A tensor that tracks gradients refuses DLPack, and nothing here needs them.
         value = value.detach() if getattr(value, "requires_grad", False) else value
-        capsule = value.__dlpack__() if hasattr(value, "__dlpack__") else value
+        capsule = dlpack.capsule_from(value) if hasattr(value, "__dlpack__") else value
         found = dlpack.inside(capsule)
     except (BufferError, RuntimeError, ValueError) as error:
         reason = f" ({error})" if hasattr(value, "__dlpack__") else ""

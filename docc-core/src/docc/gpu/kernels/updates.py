@@ -3,6 +3,7 @@
 Axes along which they cannot meet go to threads. If the others are short, each thread runs through
 them in order, and the result is the interpreter's to the last bit. If not, every update gets a
 thread and is atomic, so that a sum of floats is added up in no fixed order, as in PyTorch.
+If results must be `repeatable`, such a sum is done in order however long it is.
 """
 
 from __future__ import annotations
@@ -24,13 +25,14 @@ LONGEST_RUN = 64
 """Of updates that one thread does in order, where there is another way."""
 
 
-def write_update(writer: Writer, node: Map) -> None:
+def write_update(writer: Writer, node: Map, repeatable: bool) -> None:
     assert node.update is not None
     body, (offset,) = writer.body, node.target.indices
     apart = _told_apart(offset, node.axes)
     ordered = [axis for axis in node.axes if axis not in apart]
     is_long = hint(volume(axis.extent for axis in ordered)) > LONGEST_RUN
-    atomic = is_long and node.update != "set" and node.target.dtype.bytes >= 4
+    needs_order = node.update == "set" or (repeatable and node.target.dtype.is_float)
+    atomic = is_long and not needs_order and node.target.dtype.bytes >= 4
     if atomic:
         apart, ordered = [*ordered, *apart], []
     at, group = writer.launch_groups([axis.extent for axis in apart], 1, THREADS)

@@ -8,7 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from docc.errors import UnsupportedError
-from docc.ops import Tensor, normalization, products
+from docc.ops import Tensor, normalization, products, recurrence, resampling
+from docc.ops.pointwise import converted
 from docc.pytorch.lowerings.table import Lowered, Site, aten, lowers
 
 
@@ -46,3 +47,25 @@ def _batch_norm(site: Site, x: Tensor, *rest: Any) -> Lowered:
     if training:
         return _first_only(site, normalization.batch_norm_by_own_statistics(x, weight, bias, eps))
     return _first_only(site, normalization.batch_norm(x, mean, variance, weight, bias, eps))
+
+
+@lowers(aten._thnn_fused_lstm_cell.default, aten._thnn_fused_gru_cell.default)
+def _cell(
+    site: Site, from_input: Tensor, from_state: Tensor, state: Tensor, *biases: Any
+) -> Lowered:
+    """An LSTM gives its two states, and a GRU its one."""
+    wide = site.dtype.arithmetic
+    gates = [
+        converted(x, wide) if bias is None else converted(x, wide) + converted(bias, wide)
+        for x, bias in zip((from_input, from_state), biases, strict=True)
+    ]
+    state = converted(state, wide)
+    if len(site.results) == 2:
+        return [*recurrence.CELLS["gru"](*gates, state), None]
+    return [*recurrence.CELLS["lstm"](*gates, None, state), None]
+
+
+@lowers(aten.cudnn_grid_sampler.default)
+def _grid_sampler(site: Site, x: Tensor, grid: Tensor) -> Lowered:
+    """PyTorch picks it for these settings alone."""
+    return resampling.grid_sample(x, grid, "linear", "zeros", True)

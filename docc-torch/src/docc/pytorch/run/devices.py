@@ -23,6 +23,8 @@ _CPU = torch.device("cpu")
 def target_and_device(
     spec: str | None, devices: set[torch.device]
 ) -> tuple[plugins.Target, torch.device]:
+    if any(device.type == "cuda" for device in devices):
+        devices = devices - {_CPU}  # See translate/transfers.py.
     if len(devices) > 1:
         names = " and ".join(sorted(map(str, devices)))
         raise TargetError(f"one graph has tensors on {names}. Move them all to one device.")
@@ -53,12 +55,17 @@ def _with_architecture(spec: str | None, device: torch.device) -> str:
 def following_flags(
     build: Callable[[plugins.Target], Boxed], target: plugins.Target, device: torch.device
 ) -> Boxed:
-    """What `build` gives for the target. On a GPU, it builds again when the TF32 flags change."""
-    if not isinstance(target, GpuTarget) or not is_resident(target, device):
+    """What `build` gives for the target. On a GPU, it builds again when PyTorch's flags change."""
+    if not isinstance(target, GpuTarget):
         return build(target)
+
+    def flags() -> tuple[bool, ...]:
+        tf32 = _allows_tf32() if is_resident(target, device) else (False, False)
+        return *tf32, torch.are_deterministic_algorithms_enabled()
+
     built = functools.cache(lambda *flags: build(target.with_rounding(Rounding(*flags))))
-    built(*_allows_tf32())
-    return lambda args: built(*_allows_tf32())(args)
+    built(*flags())
+    return lambda args: built(*flags())(args)
 
 
 def _allows_tf32() -> tuple[bool, bool]:

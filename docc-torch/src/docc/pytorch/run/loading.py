@@ -9,6 +9,7 @@ import torch
 
 from docc.compiler import Compiled
 from docc.errors import DoccPerformanceWarning, UnsupportedError
+from docc.gpu import GpuTarget
 from docc.pytorch.options import Settings
 from docc.pytorch.run.devices import is_resident, place
 from docc.pytorch.run.runner import Runner
@@ -36,6 +37,8 @@ def load(
     if imported.fallbacks:
         message = f"docc leaves these to PyTorch: {imported.describe_fallbacks()}"
         warnings.warn(message, DoccPerformanceWarning, stacklevel=2)
+    if isinstance(compiled.target, GpuTarget):
+        compiled.target.check_driver()
     launcher = compiled.load(device.index or 0)
     library = place(launcher, imported.sdfg, compiled.target, device)
     runner = Runner(name, imported, library, device, settings.frozen)

@@ -69,25 +69,33 @@ class Resident:
     """The tensors are on the GPU. Work goes to PyTorch's stream, with memory from its allocator.
 
     `run` queues its work and returns. Only `prepare` waits, so that any stream may follow it.
+    In a capture it cannot, and what it packs there serves that graph alone.
     """
 
     def __init__(self, launcher: Launcher, sdfg: SDFG, device: torch.device) -> None:
         self.signature, self._launcher, self._device = launcher.signature, launcher, device
         self._symbols, self._inputs = sdfg.symbols, sdfg.inputs
 
+    def is_captured(self) -> bool:
+        """Whether a call now would only be recorded, in a graph of the program's own."""
+        with torch.cuda.device(self._device):
+            return torch.cuda.is_current_stream_capturing()
+
     def allocate(self, size: int) -> Memory:
         tensor = self._empty(size)
         memory = _FromAllocator(tensor, tensor.data_ptr())
-        with _lock:
-            _tell_allocator(memory)
-            _lasting.add(memory)
+        if not self.is_captured():
+            with _lock:
+                _tell_allocator(memory)
+                _lasting.add(memory)
         return memory
 
     def prepare(self, buffers: Sequence[int], threads: int) -> None:
         sources = {source for packed in self.signature.packed for source in packed.sources}
         aligned, copies = self._aligned(buffers, [], sources.__contains__)
         workspace = self._empty(self._launcher.workspace_bytes(None, threads))
-        self._launcher.prepare(aligned, threads, Queue(self._stream(), workspace.data_ptr()))
+        queue = Queue(self._stream(), workspace.data_ptr(), self.is_captured())
+        self._launcher.prepare(aligned, threads, queue)
         del copies
 
     def run(
@@ -117,7 +125,7 @@ class Resident:
     def _stream(self) -> int:
         stream = torch.cuda.current_stream(self._device)
         handle: int = stream.cuda_stream
-        if (self._device, handle) not in _streams:
+        if (self._device, handle) not in _streams and not self.is_captured():
             with _lock:
                 _streams[self._device, handle] = stream
                 for memory in _lasting:

@@ -11,7 +11,7 @@ import torch
 
 from docc.errors import OutOfMemoryError
 from docc.pytorch.run.changes import address
-from docc.pytorch.run.placement import Placement
+from docc.pytorch.run.placement import Placement, Resident
 from docc.pytorch.run.weights import PackedWeights
 from docc.pytorch.translate.importer import Imported
 from docc.runtime.cpus import thread_limit
@@ -44,11 +44,9 @@ class Runner:
         self._label = f"docc::{name}"
         self._host, self._library, self._device = imported.host, library, device
         self._symbols, self._thread_limit = imported.symbols, thread_limit()
+        self._resident = library if isinstance(library, Resident) else None
         slots = [slot.index for slot in imported.host.inputs]
         self.weights = PackedWeights(library, imported.sdfg, slots, frozen)
-        # Eager mode lets a CPU tensor without dimensions take part in work on a GPU.
-        pairs = zip(slots, imported.sdfg.inputs, strict=True) if device.type != "cpu" else ()
-        self._scalars = [slot for slot, container in pairs if not container.shape]
         bound = set(self.weights.sources)
         self._unbound = [(n, slot) for n, slot in enumerate(slots) if n not in bound]
         # An output that is updated in place is the caller's own tensor.
@@ -77,9 +75,6 @@ class Runner:
         layouts = self._layouts(*sizes)
         slots = host.start(args)
         slots[host.sizes.index] = layouts.sizes
-        for slot in self._scalars:
-            if (x := slots[slot]).is_cpu:
-                slots[slot] = torch.full((), x.item(), dtype=x.dtype, device=device)
 
         try:
             outputs = [self._empty(*layouts.outputs[kind][:3]) for kind in self._kinds]
@@ -91,7 +86,8 @@ class Runner:
         for position, slot in self._in_place:
             outputs.insert(position, slots[slot])
 
-        packed = self.weights.current(slots, threads)
+        is_captured = self._resident is not None and self._resident.is_captured()
+        packed = (self.weights.packed_anew if is_captured else self.weights.current)(slots, threads)
         addresses = packed.addresses[:]
         # Outputs come first: asking for a writable address may move a lazily cloned tensor.
         for position, output in enumerate(outputs, self._first_output):

@@ -101,6 +101,20 @@ class PackedWeights:
         with _lock:
             return self._look_closely(tensors, threads)
 
+    def packed_anew(self, values: list[Any], threads: int) -> Binding:
+        """For a call that a program captures in a graph. No Python runs when that is replayed.
+
+        So the graph gets the packing too, and with it the weights' values at each replay. The
+        buffers come from the graph's own pool of memory, which lives as long as it does.
+        """
+        addresses = self._addresses([address(values[slot]) for slot in self._slots])
+        packed = self._library.signature.packed
+        copies = [_Copy(self._library.allocate(each.bytes), []) for each in packed]
+        addresses += [copy.buffer.address for copy in copies]
+        if copies:
+            self._library.prepare(addresses, threads)
+        return Binding(array("Q", addresses), copies, [], [])
+
     def forget(self, is_stale: Callable[[Binding], bool]) -> None:
         for key, binding in self._bindings.copy().items():
             if is_stale(binding):
@@ -128,8 +142,7 @@ class PackedWeights:
         tensors: Sequence[torch.Tensor],
         threads: int,
     ) -> Binding:
-        known = dict(zip(self.sources, key, strict=True))
-        addresses = [known.get(i, 0) for i in range(self._inputs + self._outputs)]
+        addresses = self._addresses(key)
         copies = self._pack(dict(zip(self.sources, stamps, strict=True)), addresses, threads)
         graph = weakref.ref(self)
 
@@ -143,6 +156,10 @@ class PackedWeights:
         storages = [weakref.ref(tensor.untyped_storage(), drop) for tensor in tensors]
         addresses += [copy.buffer.address for copy in copies]
         return Binding(array("Q", addresses), copies, stamps, storages)
+
+    def _addresses(self, of_sources: Sequence[int]) -> list[int]:
+        known = dict(zip(self.sources, of_sources, strict=True))
+        return [known.get(i, 0) for i in range(self._inputs + self._outputs)]
 
     def _pack(
         self, stamps: Mapping[int, object], addresses: list[int], threads: int

@@ -87,11 +87,12 @@ class Fallback:
 class Host:
     """The Python side of one graph, nested graphs included."""
 
-    def __init__(self, argument_count: int) -> None:
-        self._argument_count = argument_count
+    def __init__(self, argument_count: int, gpu: torch.device | None) -> None:
+        self._argument_count, self.gpu = argument_count, gpu
         self._initial: list[Any] = []
         self.sizes = self.slot()
         """Holds the values of the SDFG's symbols."""
+        self.prologue: list[Step] = []
         self.inputs: list[Slot] = []
         """For each input of the SDFG, the argument or the constant that it is."""
         self.fallbacks: list[Fallback] = []
@@ -105,7 +106,10 @@ class Host:
         return Slot(self._argument_count + len(self._initial) - 1)
 
     def start(self, args: Sequence[Any]) -> list[Any]:
-        return [*args, *self._initial]
+        slots = [*args, *self._initial]
+        for step in self.prologue:
+            step.run(slots)
+        return slots
 
     def finish(self, slots: list[Any], outputs: Sequence[torch.Tensor]) -> list[Any]:
         self.epilogue.run(slots, outputs)

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTInput
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from docc.errors import UnsupportedError
 from docc.ops import Tensor
-from docc.pytorch.translate.host import Host, Slot
+from docc.pytorch.translate.host import Host, Slot, Step
 from docc.pytorch.translate.layouts import is_dense, unshared
 from docc.pytorch.translate.scope import OPAQUE, Scope, constants_of, fake, is_complex
 from docc.pytorch.translate.sizes import Sizes
+from docc.pytorch.translate.transfers import gpu_of, upload
 from docc.sdfg import SDFG, Container, Graph, Role
 from docc.sdfg.symbolic import Symbol
 
@@ -62,7 +64,8 @@ def import_graph(
     """
     placeholders = module.graph.find_nodes(op="placeholder")
     arguments = [fake(node) for node in placeholders]
-    sizes, host = Sizes(arguments, standalone, symbol_prefix), Host(len(placeholders))
+    sizes = Sizes(arguments, standalone, symbol_prefix)
+    host = Host(len(placeholders), None if standalone else gpu_of(module))
     scope = Scope(Graph(name), sizes, host)
 
     for position, node in enumerate(placeholders):
@@ -73,7 +76,7 @@ def import_graph(
         scope.values[node] = OPAQUE if token else _declare(scope, fake(node), Slot(position), role)
     for tensor in constants_of(module):
         slot = host.slot(tensor)
-        scope.constants[id(tensor)] = slot, _declare(scope, tensor, slot, Role.PARAMETER)
+        scope.constants[id(tensor)] = slot, _declare(scope, tensor, slot, Role.PARAMETER, True)
 
     inputs = dict(zip(host.inputs, scope.graph.finish().inputs, strict=True))
     changing = {
@@ -103,7 +106,7 @@ def import_graph(
     return Imported(sdfg, host, sizes.sources)
 
 
-def _declare(scope: Scope, value: Any, slot: Slot, role: Role) -> Any:
+def _declare(scope: Scope, value: Any, slot: Slot, role: Role, is_constant: bool = False) -> Any:
     """The native value of an argument or a constant."""
     try:
         if not isinstance(value, torch.Tensor):
@@ -113,13 +116,22 @@ def _declare(scope: Scope, value: Any, slot: Slot, role: Role) -> Any:
         return OPAQUE
     # `prepare` runs before any symbol has a value.
     static = all(isinstance(size, int) for size in (*result.shape, *strides))
-    scope.host.inputs.append(slot)
+    host, is_negated = scope.host, value.is_neg()
+    if host.gpu is not None and value.is_cpu:
+        is_negated = False
+        if is_constant:
+            with unset_fake_temporarily():
+                slot = host.slot(upload(value, host.gpu))
+        else:
+            host.prologue.append(Step(host.slot(), upload, (slot, host.gpu)))
+            slot, role = host.prologue[-1].target, Role.INPUT
+    host.inputs.append(slot)
     container = scope.graph.declare(
         result.dtype, result.shape, role if static else Role.INPUT, strides
     )
     tensor = scope.tensor(container.field, value)
     # PyTorch puts off a negation by setting a bit on the tensor, and leaves the memory as it is.
-    return scope.tensor((-tensor).field, value) if value.is_neg() else tensor
+    return scope.tensor((-tensor).field, value) if is_negated else tensor
 
 
 def _result(scope: Scope, output: Any, fresh: torch.Tensor | None, old: Container | None) -> Slot:
@@ -135,7 +147,8 @@ def _result(scope: Scope, output: Any, fresh: torch.Tensor | None, old: Containe
     if fresh is not None and isinstance(value, Tensor) and not scope.comes_from_pytorch(output):
         strides = scope.sizes.shape(fresh.stride())
         if is_dense(value.shape, strides) and scope.sizes.size(fresh.storage_offset()) == 0:
-            return scope.send(value, strides, epilogue, Role.OUTPUT)
+            sent = scope.send(value, strides, epilogue, Role.OUTPUT)
+            return scope.on_its_device(output, sent, epilogue)
     return scope.fetch(output, epilogue, Role.OUTPUT)
 
 

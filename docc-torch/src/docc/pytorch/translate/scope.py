@@ -29,6 +29,7 @@ from docc.pytorch.translate.host import Fallback, Handover, Host, Slot, Step
 from docc.pytorch.translate.layouts import writable_strides
 from docc.pytorch.translate.scalars import dtype_of, scalar
 from docc.pytorch.translate.sizes import Sizes
+from docc.pytorch.translate.transfers import download
 from docc.sdfg import SDFG, Container, Extern, Field, Graph, Origin, Role, Shape
 from docc.sdfg.dtypes import int64
 from docc.sdfg.scalar import TRUE, Expr, const
@@ -304,12 +305,14 @@ class Scope:
             ):
                 assert value.strides is not None
                 strides = writable_strides(value.shape, value.strides)
-                self.slots[node] = self.send(value, strides, handover, role)
+                held = self.send(value, strides, handover, role)
+                self.slots[node] = self.on_its_device(node, held, handover)
             elif isinstance(value, Complex) and not _is_view(node):
                 strides = writable_strides(value.shape, self.sizes.shape(fake(node).stride()))
                 held = self.send(
                     value.interleaved(), (*(2 * x for x in strides), 1), handover, role
                 )
+                held = self.on_its_device(node, held, handover)
                 self.slots[node] = self.host.slot()
                 handover.steps.append(Step(self.slots[node], _as_complex, (held,)))
             else:
@@ -319,6 +322,12 @@ class Scope:
     def send(self, value: ops.Tensor, strides: Shape | None, to: Handover, role: Role) -> Slot:
         slot = self.host.slot()
         to.received.append((slot, self.graph.store(value.field, role, strides)))
+        return slot
+
+    def on_its_device(self, node: fx.Node, sent: Slot, to: Handover) -> Slot:
+        if self.host.gpu is None or not fake(node).is_cpu:
+            return sent
+        to.steps.append(Step(slot := self.host.slot(), download, (sent,)))
         return slot
 
     def comes_from_pytorch(self, node: fx.Node) -> bool:

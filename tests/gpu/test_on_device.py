@@ -1,0 +1,34 @@
+"""Runs on_device.py with PyTorch's CUDA build, on the stand-in for libcudart."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import files
+from pathlib import Path
+
+import pytest
+
+from docc.plugins import find_target
+from docc.testing.gpu import StandIn
+
+
+def folder_of(package, header):
+    (found,) = (x.locate() for x in files(package) if x.as_posix().endswith(f"include/{header}"))
+    return Path(found).parents[header.count("/")]
+
+
+@pytest.mark.skipif("DOCC_TEST_GPU" in os.environ, reason="on_device.py runs by itself on a GPU")
+def test_pytorch_with_tensors_on_the_stand_in(need):
+    need("g++", target="cuda:sm_90")
+    # The runtime's header includes one of the compiler's, of which Triton has a copy.
+    headers = [
+        folder_of("nvidia-cuda-runtime", "cuda_runtime_api.h"),
+        folder_of("triton", "crt/host_defines.h"),
+    ]
+    stand_in = StandIn(find_target("cuda:sm_90"), headers)
+    tests = Path(__file__).with_name("on_device.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "torch", "-p", "no:cacheprovider", tests]
+    environment = {**os.environ, **stand_in.environment}
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
