@@ -197,6 +197,8 @@ class _Writer:
         # An update is begun in the batch that saves what it will overwrite.
         counts = {memlets(undo.value)[0].container: n for n, undo in enumerate(sdfg.undo, 1)}
         waiting: list[Launch] = []
+        # What first fills a container that reuses memory is a copy that moves nothing.
+        unfilled = {c.name for c in sdfg.containers.values() if c.reuses}
         for node, frame in zip(sdfg.body, _frames(sdfg, arguments, base), strict=False):
             self.needs[frame.top, 0] = None
             if not isinstance(node, Map | Library):
@@ -205,7 +207,9 @@ class _Writer:
                 self._control(frame, node)
             elif is_nested and node.target.container in counts:
                 continue  # A loop's state does not outlive the call, so nothing is to be undone.
-            elif not sdfg.containers[node.target.container].reuses or getattr(node, "update", None):
+            elif node.target.container in unfilled:
+                unfilled.remove(node.target.container)
+            else:
                 waiting += self._launches(frame, [node])
                 if node.target.container in counts:
                     self.body.call("docc_note_updates", CALL, counts[node.target.container])

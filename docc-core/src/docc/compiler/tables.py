@@ -54,6 +54,7 @@ def write_tables(model: Model, description: Mapping[str, Any], packing: str) -> 
                     int(weight.optional),
                     int(n in read_by_run),
                     int(n in state),
+                    weight.capacity,
                     *_rounding(model, n),
                 )
                 for n, weight in enumerate(model.weights)
@@ -103,16 +104,23 @@ def _entry(model: Model, number: int, face: str, solver: _Solver) -> str:
 
     sdfg, weights = entry.sdfg, entry.weights
     written = {weights[c.name]: c for c in sdfg.outputs if c.name in weights}
-    states = [
-        _row(n, slots[c.name], slots[new.name] if new else -1, int(bool(new and new.reuses)))
-        for c in sdfg.inputs
-        if (n := weights.get(c.name, -1)) in model.state
-        for new in [written.get(n)]
-    ]
+
+    def state(param: int, old: Container) -> str:
+        new = written.get(param)
+        buffers = slots[old.name], slots[new.name] if new else -1
+        rows = (c.shape[0] if model.weights[param].capacity else 0 for c in (old, new or old))
+        return _row(param, *buffers, int(bool(new and new.reuses)), *map(solver.value, rows))
+
+    states = [state(n, c) for c in sdfg.inputs if (n := weights.get(c.name, -1)) in model.state]
     dimensions = [
         _row(_string(d.name), d.input, solver.value(s)) for s, d in entry.dimensions.items()
     ]
-    conditions = [_row(_string(text_of(entry, x)), solver.value(x)) for x in entry.requirements]
+    conditions = [
+        _row(_string(entry.refusals.get(x) or usual), solver.value(x))
+        for x in entry.requirements
+        for usual in [f"expected input shapes with {text_of(entry, x)}"]
+    ]
+    vocabularies = [_row(*pair) for pair in entry.vocabularies.items()]
     symbols = [_row(model.symbols.index(symbol), solver.value(symbol)) for symbol in sdfg.symbols]
     return _fields(
         {
@@ -125,6 +133,7 @@ def _entry(model: Model, number: int, face: str, solver: _Solver) -> str:
             **_counted("condition", "condition", conditions),
             **_counted("symbol", "symbol_binding", symbols),
             **_counted("state", "state_binding", states),
+            **_counted("token_input", "token_input", vocabularies),
             "value_count": len(solver.values),
         }
     )
@@ -154,6 +163,7 @@ class _Solver:
     def _symbol(self, symbol: Symbol) -> Expr:
         if (shown := self._entry.dimensions.get(symbol)) is None:
             return in_floats(self._entry.derived[symbol], self._symbol)
+        # The last start, and so that of `GROWING_STATE`, lies past the extents of the inputs.
         extent = self._extents.at(self._starts[shown.input] + shown.axis)
         return op("floor", (extent - shown.offset) / shown.scale)
 

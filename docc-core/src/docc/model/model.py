@@ -6,7 +6,8 @@
              weights, dimensions, conditions
 
 A weight for which some entry has an output is state. Each session owns a copy of it, which starts
-from the weight's value.
+from the weight's value. State may also grow: it starts with no rows, an entry gives it back with
+more, and how many a session has is one of that entry's dimensions.
 
 A quantised export holds rounded weights. The floats that they stand for are its `originals`: a user
 may give those, and its `rounders` then make the weights of them. `storing.py` arranges that.
@@ -37,6 +38,12 @@ class Weight:
     shape: Shape
     optional: bool = False
     """New weights may leave it out, as a state dict leaves out constants."""
+    capacity: int = 0
+    """For state that grows along its first axis: the most rows, which conditions must ensure."""
+
+
+GROWING_STATE = -1
+"""In the place of an input, for the dimension that counts the rows of all state that grows."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,10 @@ class Entry:
     """What the dimensions must satisfy, beside the bounds of all symbols."""
     by_name_only: bool = False
     """Whether a caller could expect the inputs in another order."""
+    refusals: Mapping[Expr, str] = field(default_factory=dict)
+    """For some requirements, what it means to a user that a call does not meet them."""
+    vocabularies: Mapping[int, int] = field(default_factory=dict)
+    """For each input that holds int64 tokens, how many exist. It explains a bad index."""
 
     @property
     def requirements(self) -> list[Expr]:
@@ -85,16 +96,18 @@ class Entry:
         return [x for x in dict.fromkeys([*bounds, *self.conditions]) if x is not TRUE]
 
 
-def _bounds(symbol: Symbol) -> Iterator[Expr]:
-    def unsimplified(name: str, a: Size, b: Size) -> Expr:
-        return Op(name, (index(a), index(b)), boolean)
+def requirement(name: str, a: Size, b: Size) -> Expr:
+    """A comparison that stays as it is, even where the bounds of its symbols would settle it."""
+    return Op(name, (index(a), index(b)), boolean)
 
+
+def _bounds(symbol: Symbol) -> Iterator[Expr]:
     if math.isfinite(symbol.low):
-        yield unsimplified("le", int(symbol.low), symbol)
+        yield requirement("le", int(symbol.low), symbol)
     if math.isfinite(symbol.high):
-        yield unsimplified("le", symbol, int(symbol.high))
+        yield requirement("le", symbol, int(symbol.high))
     if symbol.multiple_of > 1:
-        yield unsimplified("eq", Remainder(symbol, symbol.multiple_of), 0)
+        yield requirement("eq", Remainder(symbol, symbol.multiple_of), 0)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,10 @@ becomes
     saved[i] = x[at[i]]; t[at[i]] := v[i]; y = f(t)         where t and new_x reuse x
     to undo, t[at[i]] := saved[i]
 
-The copies stay in the SDFG, and give it its meaning. No code is written for them.
+The copies stay in the SDFG, and give it its meaning. No code is written for them. Appending is
+done in place too, and overwrites nothing that would have to be saved:
+
+    t[i] = x[i]; t[n + j] = v[j]; new_x = t                 where t and new_x reuse x
 
 `expose_updates` comes before fusion, which would move reads of the old values past the updates. It
 marks the copies, and `Usage.defines_transient` then keeps their earlier readers where they are.
@@ -55,13 +58,18 @@ def update_in_place(sdfg: SDFG) -> SDFG:
 # The versions of an input: a chain of copies, each with its updates, that ends in the output.
 
 
-def _copy_into(usage: Usage, name: str) -> tuple[Map, Memlet] | None:
-    """The map that first fills a container, and what it reads, if it only moves elements."""
+def _copy_into(usage: Usage, name: str, may_append: bool = False) -> tuple[Map, Memlet] | None:
+    """The map that first fills a container, and what it reads, if it only moves elements.
+
+    The other writers must all be updates. If it `may_append`, they can all write new parts instead.
+    """
     writers = [usage.nodes[position] for position in sorted(usage.writers[name])]
     match writers:
-        case [Map(value=Memlet() as source, update=None) as copy, *updates]:
-            whole = copy.target.indices == positions(copy.axes) and all(map(_is_update, updates))
-            if whole and source.guard is TRUE and not may_fault(source):
+        case [Map(value=Memlet() as source, update=None) as copy, *later]:
+            updates = [*map(_is_update, later)]
+            fits = all(updates) or (may_append and not any(updates))
+            is_plain = source.guard is TRUE and not may_fault(source)
+            if fits and is_plain and copy.target.indices == positions(copy.axes):
                 return copy, source
     return None
 
@@ -86,7 +94,7 @@ def _versions(usage: Usage, name: str, root: str) -> list[Container]:
     `y`. There are none if a link is anything but a reshape or a permutation.
     """
     container = usage.sdfg.containers[name]
-    if (found := _copy_into(usage, name)) is None:
+    if (found := _copy_into(usage, name, may_append=True)) is None:
         return []
     copy, source = found
     earlier = [] if source.container == root else _versions(usage, source.container, root)
@@ -110,11 +118,12 @@ def _late_reads(sdfg: SDFG, root: str) -> Iterator[tuple[int, str, int]]:
     live, ended = [root], dict[str, int]()
     for position, node in enumerate(sdfg.body):
         if isinstance(node, Map) and sdfg.containers[name := node.target.container].reuses == root:
-            if node.update is None:
+            if node.update is not None:
+                ended |= dict.fromkeys(set(live) - {name}, position)
+                live = [name]
+            elif name not in live:
                 live.append(name)
                 continue
-            ended |= dict.fromkeys(set(live) - {name}, position)
-            live = [name]
         yield from ((position, read, ended[read]) for read in node.reads if read in ended)
 
 
@@ -204,6 +213,7 @@ def _with_early_reads(sdfg: SDFG, root: str) -> SDFG:
 def _with_undo(sdfg: SDFG) -> SDFG:
     """A call that fails must leave its state as it was, so each update first saves its places."""
     graph, undo, twins = Graph.refilling(sdfg), [], dict[str, Container]()
+    updated = {name for node in sdfg.body if _is_update(node) for name in node.writes}
     for node in sdfg.body:
         graph.origin = node.origin
         if isinstance(node, Map) and (version := sdfg.containers[node.target.container]).reuses:
@@ -212,7 +222,7 @@ def _with_undo(sdfg: SDFG) -> SDFG:
                 old = memlet(twins[version.name].name, place.indices, place.dtype, place.guard)
                 saved = graph.pack(Field(node.axes, old))
                 undo.append(replace(node, value=saved.at(*positions(node.axes)), update="set"))
-            elif version.role is Role.TRANSIENT:
+            elif version.role is Role.TRANSIENT and version.name in updated:
                 # The same memory under a name that may be read before the updates.
                 twin = graph.store(Field(node.axes, node.value), strides=version.strides)
                 graph.containers[twin.name] = twins[version.name] = replace(

@@ -12,6 +12,7 @@ typedef struct {
   docc_call call;
   weights *held;
   docc_tensor *outputs;
+  double *values; /* What the entry's `solve` gives. */
 } frame;
 
 static const docc_entry *entry_at(int64_t position) {
@@ -73,19 +74,31 @@ static docc_status bind_outputs(frame *it, docc_error *error) {
   return DOCC_OK;
 }
 
+/* All state that grows has this many rows. */
+static int64_t rows_of_state(const frame *it) {
+  for (int64_t s = 0; s < it->entry->state_count; s++) {
+    int64_t param = it->entry->states[s].param;
+    if (capacity_of(param)) return it->session->states[param].rows;
+  }
+  return 0;
+}
+
 static docc_status bind_states(frame *it, docc_error *error) {
-  const place *where = place_of(it->session);
   for (int64_t s = 0; s < it->entry->state_count; s++) {
     const state_binding *binding = &it->entry->states[s];
-    state *own = &it->session->states[binding->param];
-    int64_t bytes = param_bytes(binding->param);
+    int64_t param = binding->param;
+    state *own = &it->session->states[param];
+    if (own->rows != it->values[binding->rows] || it->values[binding->next_rows] > capacity_of(param))
+      return fail(error, DOCC_ERROR_INPUT, "the state \"%s\" has %" PRId64 " rows, which does not fit "
+                  "this call", docc_model.interface.params[param].name, own->rows);
     if (!own->now) {
-      TRY(new_copy(where, &HOST, it->held->originals[binding->param], bytes, &own->now, error));
+      TRY(fill_state(it->session, param, &HOST, it->held->originals[param], 0, error));
       put_originals_aside(it->held);
     }
     it->call.buffers[binding->buffer] = own->now->data;
     if (binding->next_buffer < 0) continue;
-    if (!binding->in_place && !own->next) TRY(new_block(where, bytes, &own->next, error));
+    if (!binding->in_place && !own->next)
+      TRY(new_block(place_of(it->session), room_for(param), &own->next, error));
     it->call.buffers[binding->next_buffer] = (binding->in_place ? own->now : own->next)->data;
   }
   return DOCC_OK;
@@ -97,6 +110,7 @@ static void settle_states(frame *it, docc_status status) {
     state *own = &it->session->states[binding->param];
     if (binding->in_place) it->session->is_spoilt |= status == DOCC_ERROR_DEVICE;
     else if (binding->next_buffer >= 0 && !status) *own = (state){own->next, own->now};
+    if (!status) own->rows = (int64_t)it->values[binding->next_rows];
   }
 }
 
@@ -119,10 +133,43 @@ static docc_status run(frame *it, docc_error *error) {
   return launch(kernels, &it->call, run_or_undo, &it->call, error);
 }
 
-static docc_status run_with_state(frame *it, docc_error *error) {
+/* Kernels tell only that some index was out of range. If it was a token, this says which. */
+static void name_bad_token(const frame *it, docc_error *error) {
+  for (int64_t t = 0; error && t < it->entry->token_input_count; t++) {
+    token_input known = it->entry->token_inputs[t];
+    const docc_tensor *input = &it->request->inputs[known.input];
+    int64_t bytes = bytes_of(input);
+    block *copy;
+    if (new_copy(&HOST, place_of(it->session), input->data, bytes, &copy, NULL)) return;
+    const int64_t *tokens = (const int64_t *)copy->data;
+    int64_t at = 0, count = bytes / sizeof *tokens;
+    while (at < count && tokens[at] >= 0 && tokens[at] < known.vocabulary) at++;
+    if (at < count)
+      fail(error, DOCC_ERROR_INDEX, "input \"%s\": token %" PRId64 " at position %" PRId64 " is outside "
+           "the vocabulary, which is 0 to %" PRId64, it->entry->described.interface.inputs[known.input].name,
+           tokens[at], at, known.vocabulary - 1);
+    free_block(copy);
+  }
+}
+
+static docc_status bind_and_run(frame *it, int64_t *sizes, docc_error *error) {
+  double values[it->entry->value_count + 1];
+  it->values = values;
+  TRY(solve(it->entry, it->request->inputs, rows_of_state(it), values, sizes, it->outputs, error));
+  if (!(it->held = current_weights(it->session))) return no_weights(error);
+  memcpy(it->call.buffers, it->held->buffers, docc_model.buffer_count * sizeof(void *));
+  TRY(bind_inputs(it, error));
+  TRY(bind_outputs(it, error));
+  TRY(bind_states(it, error));
+  docc_status status = run(it, error);
+  settle_states(it, status);
+  if (status == DOCC_ERROR_INDEX) name_bad_token(it, error);
+  return status;
+}
+
+static docc_status run_with_state(frame *it, int64_t *sizes, docc_error *error) {
   TRY(take_state(it->session, error));
-  docc_status status = bind_states(it, error);
-  if (!status) settle_states(it, status = run(it, error));
+  docc_status status = bind_and_run(it, sizes, error);
   end_turn(it->session);
   return status;
 }
@@ -139,13 +186,7 @@ static docc_status execute(frame *it, docc_error *error) {
   int64_t *sizes = (int64_t *)(buffers + docc_model.buffer_count);
   it->call = (docc_call){buffers, sizes, .threads = threads_of(it->session, 0), .entry = request->entry};
 
-  docc_status status = solve(it->entry, request->inputs, sizes, it->outputs, error);
-  if (!status && !(it->held = current_weights(it->session))) status = no_weights(error);
-  if (!status) memcpy(buffers, it->held->buffers, docc_model.buffer_count * sizeof(void *));
-  if (!status) status = bind_inputs(it, error);
-  if (!status) status = bind_outputs(it, error);
-  if (!status) status = it->entry->state_count ? run_with_state(it, error) : run(it, error);
-
+  docc_status status = (it->entry->state_count ? run_with_state : bind_and_run)(it, sizes, error);
   for (int64_t o = 0; !it->addresses && o < request->output_count; o++) {
     if (!status && request->outputs) request->outputs[o] = it->outputs[o];
     else release_block(it->outputs[o].owner);

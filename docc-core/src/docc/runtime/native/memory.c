@@ -228,11 +228,14 @@ static docc_status transfer(const place *to, void *target, const place *from, co
   return status;
 }
 
+#define new_copy(to, from, source, bytes, made, error) \
+  new_copy_with_room(to, from, source, bytes, bytes, made, error)
+
 /* Between two devices the way leads through the host. */
-static docc_status new_copy(const place *to, const place *from, const void *source, int64_t bytes,
-                            block **made, docc_error *error) {
+static docc_status new_copy_with_room(const place *to, const place *from, const void *source,
+                                      int64_t bytes, int64_t room, block **made, docc_error *error) {
   block *memory = NULL, *between = NULL;
-  docc_status status = new_block(to, bytes, &memory, error);
+  docc_status status = new_block(to, room, &memory, error);
   if (!status && !from->is_host && !to->is_host &&
       !(status = new_copy(&HOST, from, source, bytes, &between, error)))
     from = &HOST, source = between->data;

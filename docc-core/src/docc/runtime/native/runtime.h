@@ -26,16 +26,21 @@
 /* docc/compiler/tables.py writes `docc_model` from these types. A `buffer` is a position among
    those of a docc_call, and a `value` is one among those that an entry's `solve` gives. */
 
-/* A dynamic dimension, with the input that shows it. */
+/* A dynamic dimension, with the input that shows it, or -1 if it is the rows of growing state. */
 typedef struct {
   const char *name;
   int32_t input, value;
 } dimension;
 
 typedef struct {
-  const char *text;
+  const char *text; /* Of the error. */
   int32_t value;
 } condition;
+
+typedef struct {
+  int32_t input;
+  int64_t vocabulary;
+} token_input;
 
 typedef struct {
   int32_t position, value; /* Its place among the sizes of a docc_call. */
@@ -50,19 +55,22 @@ typedef struct {
   int32_t param;
   int32_t buffer, next_buffer; /* The latter is -1 in an entry that only reads it. */
   bool in_place;
+  int32_t rows, next_rows; /* Values, which are zero unless it grows. */
 } state_binding;
 
 typedef struct {
   docc_entry described;
-  /* From the extents of all inputs, one after another. */
+  /* From the extents of all inputs, one after another, and then the rows of growing state. */
   void (*solve)(double *extents, double *values);
   const tensor_binding *inputs, *outputs;
   int64_t first_output; /* Among those of all entries. */
   int64_t value_count, dimension_count, condition_count, symbol_count, state_count;
+  int64_t token_input_count;
   const dimension *dimensions;
   const condition *conditions;
   const symbol_binding *symbols;
   const state_binding *states;
+  const token_input *token_inputs;
 } entry_tables;
 
 typedef struct {
@@ -73,6 +81,7 @@ typedef struct {
   bool optional;    /* New weights may leave it out, and it then keeps its value. */
   bool read_by_run; /* Otherwise calls need only what `prepare` has made of it. */
   bool is_state;    /* Its value is the one that each session starts from. */
+  int64_t capacity; /* If it is state that grows from no rows: to how many. */
   /* For a rounded weight: what `docc_prepare` can make it of, and last the weight itself. */
   int32_t source_count;
   const param_binding *rounding;

@@ -14,7 +14,23 @@ typedef struct {
 typedef struct {
   block *now;  /* Null until a call needs it. Then it starts as a copy of its param. */
   block *next; /* For an entry that writes all of it anew. The two swap if the call succeeds. */
+  int64_t rows; /* If it grows. Its blocks have room for all, and the pages past these stay unused. */
 } state;
+
+static int64_t capacity_of(int64_t param) { return docc_model.params[param].capacity; }
+
+static docc_tensor state_like(int64_t param, int64_t rows) {
+  docc_tensor tensor = tensor_like(&docc_model.interface.params[param]);
+  if (capacity_of(param)) tensor.shape[0] = rows;
+  return tensor;
+}
+
+static int64_t state_bytes(int64_t param, int64_t rows) {
+  docc_tensor tensor = state_like(param, rows);
+  return bytes_of(&tensor);
+}
+
+static int64_t room_for(int64_t param) { return state_bytes(param, capacity_of(param)); }
 
 struct docc_instance {
   loaded *model;
@@ -53,15 +69,15 @@ static docc_status create(const char *device, docc_instance **made, docc_error *
   return status;
 }
 
-static void drop_state(docc_instance *self) {
-  for (int64_t p = 0; p < param_count(); p++) {
-    free_block(self->states[p].now), free_block(self->states[p].next);
-    self->states[p] = (state){NULL, NULL};
-  }
-  self->is_spoilt = false;
+static void drop_state(state *old) {
+  free_block(old->now), free_block(old->next);
+  *old = (state){NULL};
 }
 
-static void destroy(docc_instance *self) { drop_state(self), release_loaded(self->model), free(self); }
+static void destroy(docc_instance *self) {
+  for (int64_t p = 0; p < param_count(); p++) drop_state(&self->states[p]);
+  release_loaded(self->model), free(self);
+}
 
 static const place *place_of(const docc_instance *self) { return &self->model->kernels.where; }
 
@@ -168,7 +184,22 @@ static docc_status take_state(docc_instance *self, docc_error *error) {
 
 static docc_status reset(docc_instance *self, docc_error *error) {
   TRY(take_turn(self, error));
-  drop_state(self), end_turn(self);
+  for (int64_t p = 0; p < param_count(); p++)
+    if (capacity_of(p)) self->states[p].rows = 0;
+    else drop_state(&self->states[p]);
+  self->is_spoilt = false;
+  end_turn(self);
+  return DOCC_OK;
+}
+
+/* Replaces the state with a copy of `values`. */
+static docc_status fill_state(docc_instance *self, int64_t param, const place *from,
+                              const void *values, int64_t rows, docc_error *error) {
+  block *copy = NULL;
+  TRY(new_copy_with_room(place_of(self), from, values, state_bytes(param, rows), room_for(param),
+                         &copy, error));
+  drop_state(&self->states[param]);
+  self->states[param] = (state){copy, NULL, rows};
   return DOCC_OK;
 }
 
@@ -177,8 +208,7 @@ static docc_status copy_state(docc_instance *from, docc_instance *to, docc_error
   docc_status status = DOCC_OK;
   for (int64_t p = 0; !status && p < param_count(); p++)
     if (from->states[p].now)
-      status = new_copy(place_of(to), place_of(from), from->states[p].now->data, param_bytes(p),
-                        &to->states[p].now, error);
+      status = fill_state(to, p, place_of(from), from->states[p].now->data, from->states[p].rows, error);
   end_turn(from);
   return status;
 }
@@ -199,24 +229,32 @@ static docc_status get_state(docc_instance *self, int64_t param, docc_tensor *va
   if (!is_state(param)) return DOCC_OK;
   TRY(take_state(self, error));
   block *now = self->states[param].now, *copy = NULL;
+  int64_t rows = self->states[param].rows, bytes = state_bytes(param, rows);
   docc_status status = DOCC_OK;
-  if (now && !(status = new_copy(&HOST, place_of(self), now->data, param_bytes(param), &copy, error)))
-    *value = tensor_like(&docc_model.interface.params[param]), hand_over(copy, value);
+  if (now && !(status = new_copy(&HOST, place_of(self), now->data, bytes, &copy, error)))
+    *value = state_like(param, rows), hand_over(copy, value);
   end_turn(self);
   return status;
+}
+
+static bool fits_state(int64_t param, docc_tensor value) {
+  if (capacity_of(param)) {
+    if (value.shape[0] < 0 || value.shape[0] > capacity_of(param)) return false;
+    value.shape[0] = 0;
+  }
+  return fits(&docc_model.interface.params[param], &value);
 }
 
 static docc_status set_state(docc_instance *self, int64_t param, const docc_tensor *value,
                              docc_error *error) {
   place from;
-  block *copy = NULL;
-  if (!is_state(param) || !fits(&docc_model.interface.params[param], value))
+  if (!is_state(param) || !fits_state(param, *value))
     return fail(error, DOCC_ERROR_INPUT, "the model has no state %s at position %" PRId64,
                 describe(value).text, param);
   TRY(find_place(value->device, &from, error));
   TRY(take_turn(self, error));
-  docc_status status = new_copy(place_of(self), &from, value->data, param_bytes(param), &copy, error);
-  if (!status) free_block(self->states[param].now), self->states[param].now = copy;
+  int64_t rows = capacity_of(param) ? value->shape[0] : 0;
+  docc_status status = fill_state(self, param, &from, value->data, rows, error);
   end_turn(self);
   return status;
 }

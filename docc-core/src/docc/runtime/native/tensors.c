@@ -105,21 +105,25 @@ static phrase dimensions(const entry_tables *entry, const double *values) {
   phrase said = {""};
   for (int64_t i = 0; i < entry->dimension_count; i++) {
     const dimension *each = &entry->dimensions[i];
-    append(&said, "%s%s = %.0f (from input \"%s\")", i ? ", " : "", each->name, values[each->value],
-           entry->described.interface.inputs[each->input].name);
+    append(&said, "%s%s = %.0f ", i ? ", " : "", each->name, values[each->value]);
+    if (each->input < 0) append(&said, "(from the session)");
+    else append(&said, "(from input \"%s\")", entry->described.interface.inputs[each->input].name);
   }
   return said;
 }
 
-/* Checks the shapes of the inputs, and gives the sizes of a docc_call and the outputs' shapes. */
-static docc_status solve(const entry_tables *entry, const docc_tensor *inputs, int64_t *sizes,
-                         docc_tensor *outputs, docc_error *error) {
+/* Checks the shapes of the inputs, given the `rows` of growing state. Gives the entry's values, the
+   sizes of a docc_call and the outputs' shapes. */
+static docc_status solve(const entry_tables *entry, const docc_tensor *inputs, int64_t rows,
+                         double *values, int64_t *sizes, docc_tensor *outputs, docc_error *error) {
   const docc_interface *face = &entry->described.interface;
-  double extents[face->input_count * DOCC_MAX_RANK + 1], values[entry->value_count + 1];
-  for (int64_t i = 0, count = 0; i < face->input_count; i++) {
+  double extents[face->input_count * DOCC_MAX_RANK + 1];
+  int64_t count = 0;
+  for (int64_t i = 0; i < face->input_count; i++) {
     TRY(check_shape(&face->inputs[i], &inputs[i], error));
     for (int d = 0; d < inputs[i].rank; d++) extents[count++] = (double)inputs[i].shape[d];
   }
+  extents[count] = (double)rows;
   entry->solve(extents, values);
 
   for (int64_t i = 0; i < face->input_count; i++)
@@ -130,8 +134,8 @@ static docc_status solve(const entry_tables *entry, const docc_tensor *inputs, i
                     describe(&inputs[i]).text);
   for (int64_t c = 0; c < entry->condition_count; c++)
     if (values[entry->conditions[c].value] != 1)
-      return fail(error, DOCC_ERROR_INPUT, "expected input shapes with %s, but got %s",
-                  entry->conditions[c].text, dimensions(entry, values).text);
+      return fail(error, DOCC_ERROR_INPUT, "%s, but got %s", entry->conditions[c].text,
+                  dimensions(entry, values).text);
 
   bool sound = true;
   for (int64_t s = 0; s < entry->symbol_count; s++) {

@@ -1,0 +1,62 @@
+"""From a causal language model of `transformers` to a folder whose sessions hold its cache."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from docc import plugins
+from docc.compiler import Options
+from docc.errors import OptionError
+
+
+def export_generator(
+    hf_model: torch.nn.Module,
+    folder: str | os.PathLike[str],
+    max_length: int | None = None,
+    *,
+    quantize: str | None = None,
+    tokenizer: Any = None,
+    targets: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+) -> Path:
+    """Compile a causal language model into `folder`, for `Generator` and `GraphExecutor`.
+
+    `(logits,) = session(ids)` appends int64 [1, n] to the session's tokens, and gives the last
+    one's float32 logits [1, vocabulary]. A session holds up to `max_length` tokens, which defaults
+    to the positions that the model has. The other options are those of `export`.
+    """
+    # Whoever only uses torch.compile does not wait for these, nor need transformers.
+    from docc import exporter
+    from docc.pytorch.exporting import precision
+    from docc.pytorch.generation.capturing import capture
+    from docc.pytorch.generation.decoder import Decoder
+
+    names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
+    chosen, options = [plugins.find_target(name) for name in names], Options(quantize=quantize)
+    precision.check_arguments(quantize, None, exclude)
+    exporter.check_destination(folder)
+    decoder = Decoder(hf_model)
+    max_length = _checked_length(max_length, decoder.positions)
+    model, weights = capture(decoder, max_length)
+    if exclude:
+        model = precision.excluding(model, exclude)
+    bundle, _ = exporter.compile_bundle(model, chosen, options)
+    exporter.write_folder(folder, bundle, weights)
+    return Path(folder)
+
+
+def _checked_length(asked: Any, positions: int | None) -> int:
+    if asked is None and positions is None:
+        raise OptionError("give max_length, since the model does not say how many positions it has")
+    length: Any = positions if asked is None else asked
+    if not hasattr(length, "__index__") or length < 4:
+        raise OptionError(f"max_length must be an integer from 4 up, but is {length!r}")
+    if positions is not None and length > positions:
+        raise OptionError(f"max_length is {length}, but the model has only {positions} positions")
+    return operator.index(length)

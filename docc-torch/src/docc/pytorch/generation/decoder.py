@@ -1,0 +1,132 @@
+"""A causal language model of `transformers` as a function that can be traced for any lengths.
+
+    logits, longer_cache = decoder(ids, cache)
+
+The model's own code runs. docc supplies only two parts that `transformers` lets anybody supply: the
+cache, and the function that attends.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import cache_utils, masking_utils
+
+from docc.errors import OptionError, UnsupportedError
+
+_ATTENTION = "docc"
+_KEY_VALUE_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
+
+
+class Decoder(nn.Module):
+    """The cache has keys and values for each layer in turn, each [tokens, heads, features].
+
+    Tokens come first so that appending moves nothing. A sliding window is left to the mask.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        _check_kind(model)
+        # It gets another mode and another attention. Only its parameters are the user's own.
+        self.model = copy.deepcopy(model, {id(x): x for x in model.parameters()}).eval()
+        self.model.set_attn_implementation(_ATTENTION if model.is_backend_compatible() else "eager")
+        config = model.config.get_text_config(decoder=True)
+        self.positions: int | None = getattr(config, "max_position_embeddings", None)
+        self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
+
+    def forward(self, ids: Tensor, cache: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        layers = [*map(_Layer, cache[::2], cache[1::2])]
+        logits = self._last_logits(ids, transformers.Cache(layers=layers))
+        return logits, [x for layer in layers for x in layer.held]
+
+    def cache_after(self, ids: Tensor) -> list[Tensor]:
+        """Runs the model with a cache of its own kind, which shows what it keeps."""
+        cache = transformers.DynamicCache(config=self.model.config)
+        for layer in cache.layers:
+            if type(layer) not in _KEY_VALUE_LAYERS:
+                raise UnsupportedError(f"it keeps a {type(layer).__name__}, not keys and values")
+        cache = transformers.DynamicCache()
+        self._last_logits(ids, cache)
+        if not cache.layers or not all(layer.is_initialized for layer in cache.layers):
+            raise UnsupportedError("not all of its layers put keys and values in the cache")
+        pairs = ((layer.keys, layer.values) for layer in cache.layers)
+        return [x[0].transpose(0, 1).contiguous() for pair in pairs for x in pair]
+
+    def _last_logits(self, ids: Tensor, cache: Any) -> Tensor:
+        takes = inspect.signature(self.model.forward).parameters
+        options = {"cache" if "cache" in takes else "past_key_values": cache}
+        options |= {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        logits: Tensor = self.model(ids, use_cache=True, return_dict=True, **options).logits
+        return logits[:, -1].float()
+
+
+def _check_kind(model: Any) -> None:
+    is_model = isinstance(model, transformers.PreTrainedModel)
+    if not is_model or not model.can_generate() or model.config.is_encoder_decoder:
+        raise OptionError(
+            "expected a causal language model, as transformers.AutoModelForCausalLM gives, but got "
+            f"{type(model).__name__}"
+        )
+
+
+class _Layer(cache_utils.DynamicLayer):
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        super().__init__()
+        self.is_initialized = True
+        self._hold([keys, values])
+
+    def _hold(self, held: list[Tensor]) -> None:
+        self.held = held
+        self.keys, self.values = (x.transpose(0, 1)[None] for x in held)
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        pairs = zip(self.held, (keys, values), strict=True)
+        self._hold([torch.cat([old, new[0].transpose(0, 1)]) for old, new in pairs])
+        return self.keys, self.values
+
+    def get_seq_length(self) -> int:
+        return self.held[0].shape[0]
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Unlike those of `transformers`, it takes one path for all lengths, and repeats no keys."""
+    for name in ("s_aux", "position_bias"):
+        if options.get(name) is not None:
+            raise UnsupportedError(f"its attention takes {name}")
+    if attention_mask is None:
+        raise UnsupportedError("its attention gets no causal mask")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if softcap is None:
+        mixed = nn.functional.scaled_dot_product_attention(
+            query, key, value, attention_mask, scale=scale, enable_gqa=True
+        )
+    else:
+        group = query.shape[1] // key.shape[1]
+        keys, values = (x.float().repeat_interleave(group, 1) for x in (key, value))
+        scores = torch.tanh(query.float() @ keys.mT * (scale / softcap)) * softcap
+        bias = torch.where(attention_mask, 0.0, -torch.inf)
+        mixed = (torch.softmax(scores + bias, -1) @ values).to(query.dtype)
+    return mixed.transpose(1, 2).contiguous(), None
+
+
+def _mask(**arguments: Any) -> Any:
+    return masking_utils.sdpa_mask(**arguments | {"allow_is_causal_skip": False})
+
+
+transformers.AttentionInterface.register(_ATTENTION, _attend)
+transformers.AttentionMaskInterface.register(_ATTENTION, _mask)
