@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,15 +13,15 @@ from docc.errors import UnsupportedError
 from docc.model import Entry, Model, Weight
 from docc.pytorch.exporting.formulas import Formulas
 from docc.pytorch.exporting.obstacles import Obstacle, of_operators, refuse
-from docc.pytorch.exporting.sources import Source, leaf_paths, order_misleads
-from docc.pytorch.exporting.tracing import Method, overlap
+from docc.pytorch.exporting.sources import Source
+from docc.pytorch.exporting.tracing import Traced, overlap
 from docc.pytorch.lowerings import DTYPES
 from docc.pytorch.translate.importer import Imported, NeedsPyTorchError, import_graph
 from docc.pytorch.translate.sizes import Argument, Formula
 from docc.runtime.tensors import Array, numpy_dtype
 
 
-def assemble(methods: Mapping[str, Method]) -> tuple[Model, dict[str, Array]]:
+def assemble(methods: Mapping[str, Traced]) -> tuple[Model, dict[str, Array]]:
     table = _WeightTable()
     numbers = {name: [table.add(x, name) for x in m.weights] for name, m in methods.items()}
     state = {numbers[name][n] for name, method in methods.items() for n in method.changed}
@@ -62,7 +62,7 @@ def assemble(methods: Mapping[str, Method]) -> tuple[Model, dict[str, Array]]:
 
 
 def import_method(
-    method: Method, state: set[int], standalone: bool, symbol_prefix: str = "s"
+    method: Traced, state: set[int], standalone: bool, symbol_prefix: str = "s"
 ) -> Imported:
     """`state` has the positions of its weights that it or another method changes."""
     first = len(method.inputs)
@@ -76,7 +76,7 @@ def import_method(
     )
 
 
-def checking_entry(name: str, method: Method, imported: Imported) -> Entry:
+def checking_entry(name: str, method: Traced, imported: Imported) -> Entry:
     """An entry that knows its inputs and their conditions, but neither outputs nor weights."""
     formulas, symbols = Formulas(method.sizes), list(method.sizes.dimensions)
 
@@ -97,7 +97,7 @@ def checking_entry(name: str, method: Method, imported: Imported) -> Entry:
 
 
 def _exported_entry(
-    name: str, method: Method, imported: Imported, numbers: list[int], table: _WeightTable
+    name: str, method: Traced, imported: Imported, numbers: list[int], table: _WeightTable
 ) -> Entry:
     host, sdfg = imported.host, imported.sdfg
 
@@ -111,24 +111,12 @@ def _exported_entry(
     held = [*numbers, *(table.add(source, name) for source in made)]
     weights = dict(zip((c.name for c in sdfg.inputs[first:]), held, strict=True))
     weights |= {c.name: numbers[n] for c, n in zip(sdfg.outputs, method.changed, strict=False)}
-
-    paths = leaf_paths(method.program.call_spec.out_spec)
-    names = [
-        _output_name(p)
-        for p, kind in zip(paths, method.results, strict=True)
-        if kind is not type(None)
-    ]
     return replace(
         checking_entry(name, method, imported),
-        outputs=list(zip(names, sdfg.outputs[len(method.changed) :], strict=True)),
+        outputs=list(zip(method.outputs, sdfg.outputs[len(method.changed) :], strict=True)),
         weights=weights,
-        by_name_only=order_misleads(method.program, method.module, method.inputs),
+        by_name_only=method.by_name_only,
     )
-
-
-def _output_name(path: Sequence[str]) -> str:
-    name = ".".join(path or ["0"])
-    return f"output{name}" if not path or path[0].isdigit() else name
 
 
 class _WeightTable:

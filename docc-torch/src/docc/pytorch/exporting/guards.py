@@ -44,7 +44,7 @@ def _guards_of_model(
     check = getattr(program.module(), "_guards_fn", None)
     if check is None:
         raise UnsupportedError("the program has conditions on shapes, but no example_inputs")
-    sizes = DynamicSizes(program, inputs, wanted.zeros)
+    sizes = DynamicSizes.of(program, inputs, wanted.zeros)
     arguments = graph_arguments(program, inputs, [sizes.fake(source.example) for source in inputs])
     # The guards spell `torch.sym_min` as Python's `min`, which would branch on the example.
     with _override_builtin_ops():

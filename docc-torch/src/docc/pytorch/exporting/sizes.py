@@ -38,11 +38,9 @@ class _Environment(ShapeEnv):
 
 
 class DynamicSizes:
-    """New symbols for those of a program, so that tracing it again shows all that is assumed."""
+    """Symbols for dimensions, in an environment that shows all that tracing assumes of them."""
 
-    def __init__(
-        self, program: ExportedProgram, inputs: Sequence[Source], zeros: Collection[sympy.Symbol]
-    ) -> None:
+    def __init__(self, zeros: Collection[sympy.Symbol] = ()) -> None:
         self.zeros = zeros
         """The program's symbols that may be 0."""
         self._environment = _Environment()
@@ -55,6 +53,12 @@ class DynamicSizes:
         """The program's `SymNode` for each dimension."""
         self._renewed: dict[sympy.Symbol, torch.SymInt] = {}
 
+    @staticmethod
+    def of(
+        program: ExportedProgram, inputs: Sequence[Source], zeros: Collection[sympy.Symbol]
+    ) -> DynamicSizes:
+        """New symbols for those of a program, with which to trace it again."""
+        sizes = DynamicSizes(zeros)
         places: list[tuple[Any, int, int]] = [
             (size.node, position, axis)
             for position, source in enumerate(inputs)
@@ -64,7 +68,7 @@ class DynamicSizes:
         for node, position, axis in sorted(places, key=lambda place: not place[0].expr.is_Symbol):
             (old,) = node.expr.free_symbols
             offset, scale = node.expr.subs(old, 0), node.expr.coeff(old)
-            if old in self._renewed or node.expr != scale * old + offset:
+            if old in sizes._renewed or node.expr != scale * old + offset:
                 continue
             given = _given_name(node.shape_env, old)
             name = given or f"{inputs[position].names[0]}_dim{axis}"
@@ -77,15 +81,16 @@ class DynamicSizes:
             # At an example of 0, tracing would take PyTorch's shortcuts for empty tensors.
             example = example or int(min(max(low, 2), high))
             dimension = Dimension(name, position, axis, int(scale), int(offset))
-            self._renewed[old] = self._declare(dimension, low, high, example)
-            self.originals.append(node)
+            sizes._renewed[old] = sizes.declare(dimension, low, high, example)
+            sizes.originals.append(node)
+        return sizes
 
     @property
     def renewed(self) -> dict[sympy.Symbol, sympy.Symbol]:
         """The new symbol for each of the program's."""
         return {old: new.node._expr for old, new in self._renewed.items()}
 
-    def _declare(self, dimension: Dimension, low: int, high: float, example: int) -> torch.SymInt:
+    def declare(self, dimension: Dimension, low: int, high: float, example: int) -> torch.SymInt:
         environment, source = self._environment, ConstantSource(f"size{len(self.values)}")
         new = environment.create_symbol(
             example,

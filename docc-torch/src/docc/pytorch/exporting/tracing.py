@@ -31,7 +31,14 @@ from docc.pytorch.exporting.programs import warn_of_fixed_sizes
 from docc.pytorch.exporting.size_one import size_oblivious
 from docc.pytorch.exporting.sizes import DynamicSizes, solved
 from docc.pytorch.exporting.slices import GuardedSlices
-from docc.pytorch.exporting.sources import Source, graph_arguments, inputs_of, weights_of
+from docc.pytorch.exporting.sources import (
+    Source,
+    graph_arguments,
+    inputs_of,
+    leaf_paths,
+    order_misleads,
+    weights_of,
+)
 from docc.pytorch.lowerings import DTYPES, decompositions, whole_operators
 from docc.pytorch.translate.layouts import is_dense, memory_order
 from docc.pytorch.translate.scalars import dtype_of
@@ -39,12 +46,9 @@ from docc.pytorch.translate.scope import fake
 
 
 @dataclass(frozen=True)
-class Method:
-    """One traced method of a model."""
+class Traced:
+    """A graph, and all else that an export needs to make an entry of it."""
 
-    program: ExportedProgram
-    module: torch.nn.Module | None
-    """What docc has traced the program from, if it has."""
     inputs: list[Source]
     weights: list[Source]
     sizes: DynamicSizes
@@ -53,11 +57,23 @@ class Method:
     change, and then the results that are not None, each as a tensor."""
     changed: list[int]
     """The positions of those weights."""
-    results: list[type]
-    """The type of each of the program's results."""
+    outputs: list[str]
+    """The names of the results."""
+    by_name_only: bool
     conditions: list[sympy.Basic]
     obstacles: list[Obstacle]
     """All but the operators that need PyTorch. The method is of no use unless there are none."""
+
+
+@dataclass(frozen=True)
+class Method(Traced):
+    """One traced method of a model."""
+
+    program: ExportedProgram
+    module: torch.nn.Module | None
+    """What docc has traced the program from, if it has."""
+    results: list[type]
+    """The type of each of the program's results."""
 
 
 def trace_method(
@@ -71,7 +87,7 @@ def trace_method(
         refuse(obstacles)
     obstacles += _reads_of_storage(program, sources)
     with size_oblivious():
-        sizes = DynamicSizes(program, inputs, sizes_that_may_be_zero(program))
+        sizes = DynamicSizes.of(program, inputs, sizes_that_may_be_zero(program))
         fakes = [sizes.fake(x.example) for x in inputs]
         fakes += [
             sizes.fake(x.example, x.example.stride() if keeps_strides else None) for x in weights
@@ -80,7 +96,7 @@ def trace_method(
         obstacles += _impossible_changes(
             program, [sources[position] for position in changed], weights
         )
-        asserted = list(_take_size_assertions(aten, sizes))
+        asserted = list(take_size_assertions(aten, sizes))
         facts = [*conditions(program, module, inputs, sizes), *asserted]
     warn_of_fixed_sizes(
         [
@@ -90,9 +106,16 @@ def trace_method(
         ]
     )
     positions = [position - len(inputs) for position in changed if position >= len(inputs)]
-    return Method(
-        program, module, inputs, weights, sizes, aten, positions, results, facts, obstacles
-    )
+    paths = zip(leaf_paths(program.call_spec.out_spec), results, strict=True)
+    outputs = [_output_name(path) for path, kind in paths if kind is not type(None)]
+    misleads = order_misleads(program, module, inputs)
+    traced = inputs, weights, sizes, aten, positions, outputs, misleads, facts, obstacles
+    return Method(*traced, program, module, results)
+
+
+def _output_name(path: Sequence[str]) -> str:
+    name = ".".join(path or ["0"])
+    return f"output{name}" if not path or path[0].isdigit() else name
 
 
 def _users(program: ExportedProgram, source: Source) -> list[fx.Node]:
@@ -193,14 +216,21 @@ def _decompose(
                     original.copy_(x)
             return tuple(_as_tensor(x) for x in results if x is not None)
 
+    return *functional_graph(Flat(), fakes, sizes), kinds
+
+
+def functional_graph(
+    module: torch.nn.Module, fakes: Sequence[torch.Tensor], sizes: DynamicSizes
+) -> tuple[fx.GraphModule, list[int]]:
+    """Of a module that takes the tensors and then the sizes. Also gives the tensors it changes."""
     # Choosing among PyTorch's own kernels would guard on sizes, as on a batch below 16.
     with sizes.mode, whole_operators(), _ignore_backend_decomps():
         aten, signature = aot_export_module(
-            Flat(), [*fakes, *sizes.values], trace_joint=False, decompositions=decompositions()
+            module, [*fakes, *sizes.values], trace_joint=False, decompositions=decompositions()
         )
     assert isinstance(aten, fx.GraphModule)
     changed = map(signature.user_inputs.index, signature.user_inputs_to_mutate.values())
-    return aten, list(changed), kinds
+    return aten, list(changed)
 
 
 def _as_tensor(result: Any) -> torch.Tensor:
@@ -247,7 +277,7 @@ def overlap(changed: Source, weights: Sequence[Source], writer: fx.Node | None) 
     ]
 
 
-def _take_size_assertions(aten: fx.GraphModule, sizes: DynamicSizes) -> Iterator[sympy.Basic]:
+def take_size_assertions(aten: fx.GraphModule, sizes: DynamicSizes) -> Iterator[sympy.Basic]:
     """Those about the shapes of the inputs are checked before a call, and leave the graph."""
     target = torch.ops.aten._assert_scalar.default
     for node in aten.graph.find_nodes(op="call_function", target=target):

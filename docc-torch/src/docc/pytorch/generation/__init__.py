@@ -36,18 +36,21 @@ def export_generator(
     from docc.pytorch.exporting import precision
     from docc.pytorch.generation.capturing import capture
     from docc.pytorch.generation.decoder import Decoder
+    from docc.pytorch.generation.text import generator_extras
 
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
     chosen, options = [plugins.find_target(name) for name in names], Options(quantize=quantize)
     precision.check_arguments(quantize, None, exclude)
-    exporter.check_destination(folder)
     decoder = Decoder(hf_model)
     max_length = _checked_length(max_length, decoder.positions)
+    extras = generator_extras(hf_model, tokenizer, max_length)
+    exporter.check_destination(folder, extras.files)
     model, weights = capture(decoder, max_length)
     if exclude:
         model = precision.excluding(model, exclude)
+    model, weights = exporter.round_weights(model, weights, options)
     bundle, _ = exporter.compile_bundle(model, chosen, options)
-    exporter.write_folder(folder, bundle, weights)
+    exporter.write_folder(folder, bundle, weights, extras)
     return Path(folder)
 
 
@@ -55,8 +58,8 @@ def _checked_length(asked: Any, positions: int | None) -> int:
     if asked is None and positions is None:
         raise OptionError("give max_length, since the model does not say how many positions it has")
     length: Any = positions if asked is None else asked
-    if not hasattr(length, "__index__") or length < 4:
-        raise OptionError(f"max_length must be an integer from 4 up, but is {length!r}")
+    if not hasattr(length, "__index__") or length < 8:
+        raise OptionError(f"max_length must be an integer from 8 up, but is {length!r}")
     if positions is not None and length > positions:
         raise OptionError(f"max_length is {length}, but the model has only {positions} positions")
     return operator.index(length)

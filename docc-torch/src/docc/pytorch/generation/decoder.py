@@ -1,6 +1,6 @@
 """A causal language model of `transformers` as a function that can be traced for any lengths.
 
-    logits, longer_cache = decoder(ids, cache)
+    logits, *longer_cache = decoder(ids, *cache)
 
 The model's own code runs. docc supplies only two parts that `transformers` lets anybody supply: the
 cache, and the function that attends.
@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,23 +39,23 @@ class Decoder(nn.Module):
         self.positions: int | None = getattr(config, "max_position_embeddings", None)
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
 
-    def forward(self, ids: Tensor, cache: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def forward(self, ids: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
         layers = [*map(_Layer, cache[::2], cache[1::2])]
         logits = self._last_logits(ids, transformers.Cache(layers=layers))
-        return logits, [x for layer in layers for x in layer.held]
+        return logits, *(x for layer in layers for x in layer.held)
 
-    def cache_after(self, ids: Tensor) -> list[Tensor]:
-        """Runs the model with a cache of its own kind, which shows what it keeps."""
+    def run_as_usual(self, ids: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """With a cache of the model's own kind, which shows what it keeps."""
         cache = transformers.DynamicCache(config=self.model.config)
         for layer in cache.layers:
             if type(layer) not in _KEY_VALUE_LAYERS:
                 raise UnsupportedError(f"it keeps a {type(layer).__name__}, not keys and values")
         cache = transformers.DynamicCache()
-        self._last_logits(ids, cache)
+        logits = self._last_logits(ids, cache)
         if not cache.layers or not all(layer.is_initialized for layer in cache.layers):
             raise UnsupportedError("not all of its layers put keys and values in the cache")
         pairs = ((layer.keys, layer.values) for layer in cache.layers)
-        return [x[0].transpose(0, 1).contiguous() for pair in pairs for x in pair]
+        return logits, [x[0].transpose(0, 1).contiguous() for pair in pairs for x in pair]
 
     def _last_logits(self, ids: Tensor, cache: Any) -> Tensor:
         takes = inspect.signature(self.model.forward).parameters
