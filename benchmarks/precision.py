@@ -63,6 +63,7 @@ def _text(name: str, length: int) -> tuple[torch.nn.Module, Samples]:
 MODELS = {
     "resnet18": partial(_vision, "resnet18.a1_in1k"),
     "resnet50": partial(_vision, "resnet50.a1_in1k"),
+    "mobilenet_v2": partial(_vision, "mobilenetv2_100.ra_in1k"),
     "minilm-l6": partial(_text, "sentence-transformers/all-MiniLM-L6-v2", 32),
     "bert-base": partial(_text, "bert-base-uncased", 128),
 }

@@ -10,11 +10,12 @@ from docc.ops import activations, convolution, indexing, products, views
 from docc.passes.inline import fuse_pointwise
 from docc.passes.prepare import split_prepare
 from docc.passes.quantize import quantize_products
+from docc.passes.quantize.weights import round_weights
 from docc.passes.simplify import share_equal_nodes
 from docc.plugins import find_target
 from docc.sdfg import Library, Role, interpret
-from docc.sdfg.dtypes import bfloat16, float32, int8, int32, int64
-from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
+from docc.sdfg.dtypes import bfloat16, float32, int8, int32, int64, uint8
+from docc.sdfg.operations import SHORT_SUMS, Conv, GroupedMatmul, IntegerProduct, Matmul
 from docc.testing import assert_matches_interpreter, harness, random_inputs
 from docc_target_openmp.isa import dots
 from docc_target_openmp.planning import integers
@@ -51,6 +52,40 @@ def test_integer_products_are_exact_at_the_extremes(program, machine):
     listing = program.check(add_integer_products(program), threads=[3])
     assert listing.count(integers.integer_dot(program.target.cpu, False).name) == 3
     assert ("int8_quads" in listing) == (machine in ("aarch64-dot", VNNI)) or machine == "native"
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_short_sums_are_exact_at_their_limit(program, machine):
+    a, b = program.input(21, 44, dtype=uint8), program.parameter(44, 70, dtype=int8)
+    program.output(products.call(IntegerProduct(Matmul(), True), [a, b], (21, 70), int32))
+    random = np.random.default_rng(0)
+    fours = np.int8([[32] * 4, [-32] * 4, [127, 1, -128, 0], [-64, 64, -64, 64], [5, 0, 0, -9]])
+    weights = np.zeros((6, 8, 70), np.int8)
+    for places in SHORT_SUMS:
+        weights[:, places] = random.choice(fours, (6, 70)).swapaxes(1, 2)
+    rows = random.choice(np.uint8([255, 255, 255, 0, 131]), (21, 44))
+    listing = program.check([rows, weights.reshape(48, 70)[:44]], threads=[3])
+    assert "uint8_octets" in listing or machine != "x86-64-v3"
+
+
+@pytest.mark.parametrize("window", [(), (1, 1), (3, 3), (9, 9), (5,)])
+@pytest.mark.parametrize("channels", [16, 13])
+def test_rounded_weights_have_short_sums_and_errors_that_cancel(program, window, channels):
+    rounded = round_weights(program.graph, program.parameter(6, channels, *window).field, 1)
+    program.graph.store(rounded.integers, Role.OUTPUT)
+    program.graph.store(rounded.steps, Role.OUTPUT)
+    weight = np.random.default_rng(0).normal(size=(6, channels, *window)).astype("f")
+    weight[0], weight[1], weight[2] = 0.3, -abs(weight[1]), weight[2] ** 9
+    integers, steps = interpret(program.sdfg, [weight], {})
+    errors = (integers.T - weight.T / steps).T
+    assert abs(errors).max() < 1
+    if window in [(3, 3), (5,)]:
+        assert abs(errors.reshape(6, channels, -1).sum(-1)).max() < 0.501
+    runs = np.zeros((6, 16, *window), int)
+    runs[:, :channels] = integers
+    fours = runs.reshape(6, 2, 8, -1)[:, :, SHORT_SUMS]
+    largest = np.maximum(fours.clip(min=0).sum(3), -fours.clip(max=0).sum(3)).reshape(6, -1).max(1)
+    assert ((largest >= 120) & (largest <= 128)).all()
 
 
 @pytest.mark.parametrize("arch", ["cascadelake", "alderlake", "skylake-avx512"])

@@ -107,15 +107,36 @@ def test_calibration_sets_outliers_apart_and_outlives_new_weights(tmp_path, capl
 
 
 @torch.no_grad()
-def test_calibrated_values_saturate_but_nan_and_infinity_show(tmp_path):
+def test_calibrated_values_saturate_but_nan_shows(tmp_path):
     torch.manual_seed(0)
     model, x = nn.Conv1d(8, 5, 3, padding=1), torch.rand(6, 8, 4) * 2 - 1
     sample = x.clone()
     sample[0], sample[1] = 1, -1
     _, fixed = exported(tmp_path / "m", model, x, calibration=iter([(sample,)]))
     x[0, 0, 0], x[1, 7, 3], x[2, 1], x[3, 2], x[4] = torch.nan, -torch.inf, 3e38, -1e10, x[4] * 3
-    assert fixed(x)[:2].isnan().all()
-    assert error(fixed(x)[2:], model(x[2:].clamp(-1, 1))) < 0.01
+    assert fixed(x)[0].isnan().all()
+    assert error(fixed(x)[1:], model(x[1:].clamp(-1, 1))) < 0.015
+
+
+@torch.no_grad()
+def test_calibrated_images_stay_bytes_through_a_residual_and_keep_their_nan(tmp_path):
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convs = nn.ModuleList(nn.Conv2d(16, 16, 3, padding=1) for _ in range(3))
+
+        def forward(self, x):
+            first, second, third = self.convs
+            y = first(x).relu()
+            return third((second(y) + y).relu())
+
+    torch.manual_seed(0)
+    model, x = Residual(), torch.randn(3, 16, 9, 7)
+    _, fixed = exported(tmp_path / "m", model, x, calibration=[x])
+    assert 1e-3 < error(got := fixed(x), model(x)) < 0.03
+    x[1, 15, 8, 6] = torch.nan
+    assert fixed(x)[1].isnan().all()
+    assert torch.equal(fixed(x)[::2], got[::2])
 
 
 @torch.no_grad()

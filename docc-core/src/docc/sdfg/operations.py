@@ -95,11 +95,17 @@ class Conv(Operation):
         return volume(shape) * volume(operands[1].shape[1:])
 
 
+SHORT_SUMS = ((0, 1, 4, 5), (2, 3, 6, 7))
+"""Places in each run of eight channels. A CPU may add the products at each four in 16 bits."""
+
+
 @dataclass(frozen=True)
 class IntegerProduct(Operation):
-    """A product of two int8 operands, summed in int32. No term or partial sum saturates."""
+    """int8 or uint8 times int8, summed in int32. No term or partial sum saturates."""
 
     product: Matmul | Conv
+    has_short_sums: bool = False
+    """A promise: at each of `SHORT_SUMS`, the weights of one sign have a sum of at most 128."""
 
     def expand(self, graph: Graph, *operands: Field) -> Field:
         return self.product.expand(graph, *(Field(x.axes, cast(x.value, int32)) for x in operands))

@@ -139,6 +139,8 @@ class Product:
     accumulate: Expr = FALSE
     ahead: Pointer | None = None
     pace: Size = 0
+    panels: Size = 1
+    """Whose results lie side by side in `c`. In `b` and from `ahead` on, they follow in turn."""
     extras: tuple[Pointer | Size, ...] = ()
     """What the routine of a subclass of `Tile` takes besides."""
 
@@ -148,11 +150,14 @@ def multiply(body: Body, tile: Tile, rows: Rows, height: Size, product: Product)
     with body.loop(tile.rows, "rolled", "row", stop=height) as row:
         body.store(offsets.at(row), index(product.offset(row)))
     p = product
-    arguments = (p.a, offsets, p.segments, p.gap, p.depth, p.b, p.c, p.c_stride, p.accumulate)
-    ahead = p.b if p.ahead is None else p.ahead
-    for exactly in rows.heights:
-        with body.when(equal(height, exactly)):
-            body.call(tile.routine(exactly), *arguments, ahead, p.pace, *p.extras)
+    with body.loop(p.panels, "rolled", "panel") as panel:
+        passed = panel * tile.place(p.segments * p.depth)
+        b, c = p.b.moved(passed), p.c.moved(panel * tile.width)
+        arguments = (p.a, offsets, p.segments, p.gap, p.depth, b, c, p.c_stride, p.accumulate)
+        ahead = b if p.ahead is None else p.ahead.moved(passed)
+        for exactly in rows.heights:
+            with body.when(equal(height, exactly)):
+                body.call(tile.routine(exactly), *arguments, ahead, p.pace, *p.extras)
 
 
 @cache

@@ -5,6 +5,9 @@ for each strip of tiles that this thread has:
     for each tile:                              while those of the next chunk are prefetched
       multiply
       after the last chunk: the epilogue
+
+Where the depth is short, a tile takes a band of several panels in turn. Its rows are then found
+once, and its epilogue runs over whole cache lines.
 """
 
 from __future__ import annotations
@@ -25,6 +28,12 @@ from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
 
 _TALLEST_BLOCK = 256
 """In rows. Weights that come from memory are then used long enough to hide their fetching."""
+_BAND_BYTES = 16_384
+"""Of weights. They stay in the first-level cache."""
+_WIDEST_BAND = 256
+"""In columns."""
+_FEWEST_TILES = 4
+"""With fewer, threads need the single panels to share."""
 
 
 @dataclass(frozen=True)
@@ -60,16 +69,20 @@ class TiledMatmul(CpuOperation):
         strides = [coefficient(address_of(a.value).offset, axis) for axis in a.axes[leading:]]
         depth = _Depth.of(a.shape[leading:], strides, _deepest_chunk(tile))
         rows, panels = Rows(volume(row_shape), tile.rows), b.shape[self.batch_rank]
+        band = 1 if depth.chunks != 1 else self._band(depth.total, rows, panels)
+        width = band * tile.width
         block = balanced_block(rows.tiles, self._block_rows(writer, a, depth.total) // tile.rows)
         is_chunked = depth.chunks != 1
         sums = writer.scratch(
-            tile.sum_type, (block if is_chunked else 1) * tile.rows * tile.width, "sums"
+            tile.sum_type, (block if is_chunked else 1) * tile.rows * width, "sums"
         )
         cycles = volume(a.shape) * panels * tile.vectors
 
-        with strips(writer, volume(batch_shape), rows.tiles, block, panels, cycles) as strip:
+        bands, end = ceil_div(panels, band), address_of(b.at(*(n - 1 for n in b.shape)))
+        with strips(writer, volume(batch_shape), rows.tiles, block, bands, cycles) as strip:
+            panel = strip.panel * band
             batch = writer.indices(strip.batch, batch_shape)
-            weights = address_of(b.at(*batch, strip.panel, *[0] * (len(a.shape) - leading + 1)))
+            weights = address_of(b.at(*batch, panel, *[0] * (len(a.shape) - leading + 1)))
             count = body.size(strip.last - strip.first - 1, block, "extra") + 1
             # Each tile prefetches its part of the next chunk, at most a cache line per step.
             pace = body.size(smaller(ceil_div(tile.line_bytes, count), 64), 65, "pace")
@@ -87,7 +100,11 @@ class TiledMatmul(CpuOperation):
                     def place(row: Size) -> tuple[Size, ...]:
                         return unflatten(body.size(first + row, rows.total, "row"), row_shape)
 
-                    fetched = (t - strip.first) * taken * pace // tile.dtype.bytes
+                    share = taken * pace // tile.dtype.bytes
+                    following = weights.offset + tile.place(start + taken * band)
+                    # Past the end there may be no page, and each prefetch would search for it.
+                    latest = end.offset - share - tile.place(taken) * (band - 1)
+                    ahead = smaller(following + (t - strip.first) * share, latest)
                     product = Product(
                         a=Pointer(address_of(a.value).buffer, 0, a.dtype),
                         offset=lambda row: (
@@ -95,23 +112,31 @@ class TiledMatmul(CpuOperation):
                         ),
                         b=weights.moved(tile.place(start)),
                         c=c,
-                        c_stride=tile.width,
+                        c_stride=width,
                         depth=length,
                         segments=depth.segments,
                         gap=depth.gap,
                         accumulate=op("lt", 0, chunk),
-                        ahead=weights.moved(tile.place(start + taken) + fetched),
+                        ahead=Pointer(weights.buffer, ahead, weights.dtype),
                         pace=pace,
-                        extras=self._extras(operands, first, strip.panel, start),
+                        panels=band if panels % band == 0 else smaller(band, panels - panel),
+                        extras=self._extras(operands, first, panel, start),
                     )
                     multiply(body, tile, rows, height, product)
                     with (
                         body.when(equal(chunk, depth.chunks - 1)),
                         body.loop(tile.rows, "rolled", "r", stop=height) as r,
                     ):
-                        at, row = (*batch, *place(r)), c.moved(r * tile.width)
+                        at, row = (*batch, *place(r)), c.moved(r * width)
                         self._mend(writer, operands, at, row)
-                        store_line(writer, store, at, self.columns, strip.panel, tile.width, row)
+                        store_line(writer, store, at, self.columns, strip.panel, width, row)
+
+    def _band(self, depth: Size, rows: Rows, panels: Size) -> int:
+        """How many panels a tile takes at once."""
+        if not isinstance(panels, int) or hint(rows.tiles) < _FEWEST_TILES:
+            return 1
+        fitting = _BAND_BYTES // max(hint(depth) * self.tile.line_bytes, 1)
+        return balanced_block(panels, max(min(fitting, _WIDEST_BAND // self.tile.width), 1))
 
     def _extras(
         self, operands: Sequence[Field], row: Size, panel: Size, start: Size

@@ -15,6 +15,7 @@ from docc.sdfg.operations import GroupedMatmul
 from docc.sdfg.scalar import Expr, cast, op
 from docc.sdfg.symbolic import Size, coefficient
 from docc_target_openmp.isa.grouped import GroupedTile
+from docc_target_openmp.isa.microkernel import Rows
 from docc_target_openmp.kernels.gemm import TiledMatmul
 
 
@@ -41,6 +42,9 @@ class TiledGroupedMatmul(TiledMatmul):
         b = Field.of((a.shape[1], self.columns), weight)
         steps = Field.of((a_steps.shape[1], self.columns), step)
         return GroupedMatmul(tile.group, tile.bits).expand(graph, a, b, a_steps, steps)
+
+    def _band(self, depth: Size, rows: Rows, panels: Size) -> int:
+        return 1
 
     def _extras(
         self, operands: Sequence[Field], row: Size, panel: Size, start: Size

@@ -59,6 +59,13 @@ def write_innermost(body: Body, lane: Axis, count: Size, stores: Stores, lanes: 
             high = smaller(high, base // -step + 1)
         else:
             steady = steady & guard
+    if (low, high) == (0, count):
+        with body.when(steady):
+            loop(0, count, list(slacks))
+        if steady is not TRUE:
+            with body.otherwise():
+                loop(0, count, [])
+        return
     low = body.size(smaller(low, count), lane.extent + 1, "low")
     high = body.size(select(steady, larger(high, low), low), lane.extent + 1, "high")
     loop(low, high, list(slacks))

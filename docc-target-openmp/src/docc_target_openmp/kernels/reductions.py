@@ -73,7 +73,7 @@ def unroll_windows(node: Map) -> Expr:
 def reduce_along(cpu: Cpu, body: Body, stage: Reduce) -> Expr:
     nest = loop_nest(stage)
     *outer, inner = nest.axes
-    lanes = cpu.lanes(stage.dtype if stage.dtype.bytes >= 4 else float32)
+    lanes = cpu.lanes(stage.dtype if stage.dtype.bytes >= 4 or _is_plain(stage) else float32)
     # Two vectors of partial results hide the latency of an addition.
     lanes = (
         1 if hint(inner.extent) < lanes else lanes if hint(inner.extent) < 4 * lanes else 2 * lanes
@@ -102,6 +102,10 @@ def reduce_along(cpu: Cpu, body: Body, stage: Reduce) -> Expr:
         elif left != 0:
             accumulate(at, blocks * lanes, left)
     return cast(fold_lanes(body, stage.name, partial, lanes), stage.dtype)
+
+
+def _is_plain(stage: Reduce) -> bool:
+    return isinstance(stage.body, Memlet)
 
 
 def fold_lanes(body: Body, name: str, partial: Pointer, lanes: int) -> Expr:

@@ -11,7 +11,7 @@ from docc.schedule.packing import transposed
 from docc.sdfg.dtypes import int8, int32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Library, positions
-from docc.sdfg.operations import Conv, GroupedMatmul, Matmul
+from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
 from docc.sdfg.scalar import Expr, cast, fresh_axes, guarded, op, reduce
 from docc.sdfg.symbolic import Size, round_up, volume
 from docc.sdfg.terms import replace_terms
@@ -25,8 +25,8 @@ from docc_target_openmp.planning.convolutions import add_direct_product
 from docc_target_openmp.planning.packing import packed_panels, panels, with_contiguous_rows
 
 
-def integer_plans(site: Site, product: Matmul | Conv, cpu: Cpu) -> Iterator[Plan]:
-    node, dot = site.node, integer_dot(cpu, has_short_sums=False)
+def integer_plans(site: Site, integers: IntegerProduct, cpu: Cpu) -> Iterator[Plan]:
+    node, product, dot = site.node, integers.product, integer_dot(cpu, integers.has_short_sums)
     if isinstance(product, Conv) and (product.groups > 1 or any(product.padding)):
         return
     columns = node.shape[1 if isinstance(product, Conv) else -1]
@@ -80,19 +80,20 @@ def _fitted(graph: Graph, node: Library, product: Matmul | Conv, dot: Dot) -> Li
     (a, b), at = node.operands, positions(node.axes)
     is_conv = isinstance(product, Conv)
     value, element = node.value, cast(a.value, dot.a)
-    if dot.a.kind == "uint":
-        # Flipping the top bit adds 128. The epilogue takes away what that adds to the sums.
-        element = op("xor", element, 128)
+    if dot.a.bytes == 1 and dot.a is not a.dtype:
+        # Flipping the top bit moves a byte by 128. The epilogue undoes what that does to the sums.
+        element, moved = op("xor", element, 128), 128 if a.dtype is int8 else -128
         by_column, column = (b, at[1:2]) if is_conv else (transposed(b), (*at[:-2], at[-1]))
         rest = fresh_axes(by_column.shape[len(column) :])
 
         def excess(*place: Size) -> Expr:
-            return reduce("add", rest, cast(by_column.at(*place, *rest), int32)) * 128
+            return reduce("add", rest, cast(by_column.at(*place, *rest), int32)) * moved
 
         excesses = graph.store(Field.of(by_column.shape[: len(column)], excess))
         value = replace_terms(value, {node.result: node.result - excesses.at(*column)})
-    a = _deepened(Field(a.axes, element), 1 if is_conv else -1, dot.depth)
-    return replace(node, operands=(a, _deepened(b, 1 if is_conv else -2, dot.depth)), value=value)
+    step = dot.depth * dot.words
+    a = _deepened(Field(a.axes, element), 1 if is_conv else -1, step)
+    return replace(node, operands=(a, _deepened(b, 1 if is_conv else -2, step)), value=value)
 
 
 def _deepened(x: Field, axis: int, multiple: int) -> Field:

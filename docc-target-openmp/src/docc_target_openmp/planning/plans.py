@@ -44,8 +44,8 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
             yield from _matmul(site, cpu)
         case Conv() as conv if is_float:
             yield from convolution_plans(site, conv, cpu)
-        case IntegerProduct(product):
-            yield from integer_plans(site, product, cpu)
+        case IntegerProduct() as integers:
+            yield from integer_plans(site, integers, cpu)
         case GroupedMatmul() as product:
             yield from grouped_plans(site, product, cpu)
         case Attention() as attention:

@@ -8,31 +8,43 @@ from functools import partial
 from docc.passes.usage import constants
 from docc.schedule.splitting import reduce_parts, split_stages
 from docc.sdfg import SDFG, Field, Graph
+from docc.sdfg.reindex import stride
 from docc.sdfg.scalar import Expr, Reduce, fresh_axes, memlets, op, reduce
 from docc.sdfg.symbolic import Axis, Size, coefficient, hint, volume
-from docc.sdfg.terms import substitute
+from docc.sdfg.terms import free, substitute
 
-_PARTS = 64
+_PARTS, _FEWEST_PARTS = 64, 7
 
 
 def split_long_reductions(sdfg: SDFG) -> SDFG:
     """It must follow `choose_layouts`, and the containers that it adds have no layout yet."""
-    return split_stages(sdfg, partial(_is_long, sdfg), _in_parts, skipped=constants(sdfg))
+    return split_stages(
+        sdfg, partial(_is_long, sdfg), partial(_in_parts, sdfg), skipped=constants(sdfg)
+    )
 
 
 def _is_long(sdfg: SDFG, stage: Reduce, outer: Sequence[Axis]) -> bool:
     results, terms = (hint(volume(axis.extent for axis in axes)) for axes in (outer, stage.axes))
     if results * terms < 1 << 16:
         return False
-    offsets = [sdfg.containers[m.container].offset(m.indices) for m in memlets(stage.body)]
+    offsets = _offsets(sdfg, stage)
     # Results that lie side by side are vectorised, so it takes more of them to occupy a team.
     side_by_side = any(coefficient(offset, axis) == 1 for offset in offsets for axis in outer)
     along = any(coefficient(offset, axis) == 1 for offset in offsets for axis in stage.axes)
     return results <= 256 and terms >= 512 if side_by_side and not along else results <= 4
 
 
-def _in_parts(graph: Graph, stage: Reduce, outer: Sequence[Axis]) -> Expr:
-    cut = next((axis for axis in stage.axes if hint(axis.extent) >= 16), stage.axes[0])
+def _offsets(sdfg: SDFG, stage: Reduce) -> list[Size]:
+    return [sdfg.containers[m.container].offset(m.indices) for m in memlets(stage.body)]
+
+
+def _in_parts(sdfg: SDFG, graph: Graph, stage: Reduce, outer: Sequence[Axis]) -> Expr:
+    # Along the outermost axis in memory, each part is one stretch of it.
+    offsets = _offsets(sdfg, stage)
+    axes = sorted(
+        stage.axes, key=lambda a: -max((stride(x, a) for x in offsets if a in free(x)), default=0)
+    )
+    cut = next((axis for axis in axes if hint(axis.extent) >= _FEWEST_PARTS), axes[0])
     others = [axis for axis in stage.axes if axis is not cut]
     parts = cut.extent if others and hint(cut.extent) <= 4 * _PARTS else _PARTS
     length = cut.extent // parts

@@ -15,15 +15,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from docc.passes.layers import Calibrated, Noted, is_layer, layers
-from docc.passes.rounding import (
+from docc.passes.layers import Calibrated, Noted, channel_axis, is_layer, layers
+from docc.passes.quantize.activations import (
+    Activations,
     round_activation_groups,
     round_activations,
-    round_to_fixed_steps,
-    round_weight_groups,
-    round_weights,
 )
-from docc.passes.tables import table_reader
+from docc.passes.quantize.fixed import FixedSteps
+from docc.passes.quantize.tables import table_reader
+from docc.passes.quantize.weights import round_weight_groups, round_weights
 from docc.passes.usage import constants
 from docc.sdfg.dtypes import bfloat16, float32, int32
 from docc.sdfg.graph import Graph
@@ -43,14 +43,15 @@ def quantize_products(sdfg: SDFG, mode: str) -> SDFG:
     matrices = (_matrix(node) for _, node in layers(sdfg))
     choice = _Choice(mode, frozenset(matrix for matrix in matrices if matrix))
     read_rounded = table_reader(graph, lambda table: _rounded_table(graph, table, choice))
+    fixed = FixedSteps(sdfg, graph)
     for node in sdfg.body:
         graph.origin = tuple(replace(origin, operator="quantize") for origin in node.origin[:1])
         if isinstance(node, Computation) and not constant.issuperset(node.writes):
             node = read_rounded(node)
-        if isinstance(node, Library) and isinstance(note := node.operation, Noted):
-            fixed = node.operands[2:]
-            node = replace(node, operation=note.product, operands=node.operands[:2])
-            node = _in_int8(graph, node, *fixed) if isinstance(note, Calibrated) else node
+        if isinstance(node, Library) and isinstance(node.operation, Calibrated):
+            node = _with_fixed_steps(graph, node, node.operation, fixed)
+        elif isinstance(node, Library) and isinstance(node.operation, Noted):
+            node = replace(node, operation=node.operation.product)
         elif isinstance(node, Library) and is_layer(node, constant):
             node = _rounded_layer(graph, node, choice)
         graph.add(node)
@@ -124,32 +125,42 @@ def _suits_winograd(node: Library) -> bool:
     return isinstance(conv, Conv) and window == (3, 3) and {*conv.stride, *conv.dilation} == {1}
 
 
-def _in_int8(graph: Graph, node: Library, *fixed: Field) -> Library:
-    """Each column or filter has a step. So has each row or image, unless `Calibrated` fixes it."""
-    (x, weight), at, product = node.operands, positions(node.axes), node.operation
+def _in_int8(graph: Graph, node: Library) -> Library:
+    """Each row or image has a step, and so has each column or filter."""
+    return _in_integers(graph, node, round_activations(graph, node.operands[0], channel_axis(node)))
+
+
+def _with_fixed_steps(graph: Graph, node: Library, note: Calibrated, fixed: FixedSteps) -> Library:
+    (x, weight, steps, *_), rows = node.operands, fixed.operand(node)
+    channel = positions(weight.axes)[1 if isinstance(note.product, Conv) else -2]
+    operands = x, Field(weight.axes, widen(weight.value) * steps.at(channel))
+    plain = replace(node, operation=note.product, operands=operands, value=fixed.epilogue(node))
+    return _in_integers(graph, plain, rows, has_fixed_zero=True)
+
+
+def _in_integers(
+    graph: Graph, node: Library, rows: Activations, has_fixed_zero: bool = False
+) -> Library:
+    weight, at, product = node.operands[1], positions(node.axes), node.operation
     assert isinstance(product, Matmul | Conv)
     if isinstance(product, Conv):
-        # The integer 0 does not stand for 0.0, so the image is padded before it is rounded.
-        padding, row, column = product.padding, at[:1], at[1:2]
-        product = replace(product, padding=(0,) * len(padding))
+        # The integer 0 does not stand for 0.0, so the product cannot do the padding.
+        rows, row, column = rows.padded(graph, product.padding), at[:1], at[1:2]
+        product = replace(product, padding=(0,) * len(product.padding))
     else:
-        padding, row, column, weight = (), at[:-1], (*at[:-2], at[-1]), _transposed(weight)
-    # In both operands, the channels now follow the axes that have steps of their own.
-    rank = len(row)
-    if fixed:
-        steps, zero = fixed
-        rows = round_to_fixed_steps(graph, x, rank, padding, steps, zero)
-        weight = Field(weight.axes, widen(weight.value) * steps.at(positions(weight.axes)[rank]))
-    else:
-        rows = round_activations(graph, x, rank, padding)
-    columns = round_weights(graph, weight, rank)
+        row, column, weight = at[:-1], (*at[:-2], at[-1]), _transposed(weight)
+    columns = round_weights(graph, weight, len(column))
     integers = columns.integers if isinstance(product, Conv) else _transposed(columns.integers)
     result = result_of(int32)
-    exact: Expr = result - rows.zeros.at(*row) * columns.totals.at(*column)
+    excess = rows.zeros.at(*row) * columns.totals.at(*column)
+    if has_fixed_zero:
+        totals = columns.totals
+        excess = graph.pack(Field(totals.axes, totals.value * rows.zeros.value)).at(*column)
+    exact: Expr = result - excess
     scaled = cast(exact, float32) * columns.steps.at(*column) * rows.steps.at(*row)
     return replace(
         node,
-        operation=IntegerProduct(product),
+        operation=IntegerProduct(product, has_short_sums=True),
         operands=(rows.integers, integers),
         result=result,
         value=replace_terms(node.value, {node.result: scaled}),

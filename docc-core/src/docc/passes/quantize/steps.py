@@ -1,0 +1,69 @@
+"""What the rounding of weights and of activations share.
+
+Numbers that are rounded together share a step: the float that one unit stands for. If one of them
+is a NaN or an infinity the step is NaN, and so is every result that they take part in.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from docc.sdfg.dtypes import float32, int8, int32
+from docc.sdfg.nodes import Field, positions
+from docc.sdfg.scalar import Expr, cast, fresh_axes, op, reduce, select, widen
+from docc.sdfg.symbolic import Size
+
+_SMALLEST_STEP = 2.0**-126
+"""The smallest normal float32. Its reciprocal is finite."""
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The rows of a matrix, with a step for each run of `size` integers."""
+
+    integers: Field
+    steps: Field
+    size: int
+
+    @property
+    def floats(self) -> Field:
+        row, k = positions(self.integers.axes)
+        step = widen(self.steps.at(row, k // self.size))
+        return Field(self.integers.axes, cast(self.integers.value, float32) * step)
+
+
+def in_groups(x: Field, size: int) -> Field:
+    rows, depth = x.shape
+    return Field.of((rows, depth // size, size), lambda row, g, k: x.at(row, g * size + k))
+
+
+def in_rows(groups: Field) -> Field:
+    rows, count, size = groups.shape
+    return Field.of((rows, count * size), lambda row, k: groups.at(row, k // size, k % size))
+
+
+def over_rest(name: str, x: Field, at: Sequence[Size], term: Callable[[Expr], Expr]) -> Expr:
+    """A reduction over the axes that follow those of `at`."""
+    rest = fresh_axes(x.shape[len(at) :])
+    return reduce(name, rest, term(x.at(*at, *rest)))
+
+
+def largest_size(x: Field, at: Sequence[Size]) -> Expr:
+    return over_rest("max", x, at, lambda value: op("abs", widen(value)))
+
+
+def usable(step: Expr) -> Expr:
+    # An infinite step would give results of either sign, and ReLU would turn half of them into 0.
+    return select(step < math.inf, op("max", step, _SMALLEST_STEP), math.nan)
+
+
+def units(value: Expr, step: Expr) -> Expr:
+    return widen(value) * (1 / widen(step))
+
+
+def nearest(value: Expr, bits: int) -> Expr:
+    """Of the signed integers of that many bits, as an int8."""
+    whole, top = cast(op("rint", value), int32), 1 << bits - 1
+    return cast(op("min", op("max", whole, -top), top - 1), int8)
