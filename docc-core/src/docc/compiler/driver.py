@@ -18,7 +18,7 @@ from docc.compiler.options import Options
 from docc.compiler.progress import progress, stage
 from docc.compiler.tables import write_tables
 from docc.errors import DoccWarning
-from docc.model import Model
+from docc.model import Entry, Model
 from docc.model.storing import with_rounded_weights
 from docc.passes import implement
 from docc.passes.implement import Chooser, Plan, Site
@@ -29,7 +29,9 @@ from docc.plugins.target import Target
 from docc.runtime.launcher import Launcher
 from docc.runtime.manifest import Manifest
 from docc.runtime.signature import Packed, Signature
-from docc.sdfg import SDFG, verify
+from docc.sdfg import SDFG, Library, verify
+from docc.sdfg.dtypes import int8, uint8
+from docc.sdfg.operations import GroupedMatmul, IntegerProduct
 from docc.sdfg.symbolic import hint
 
 _log = logging.getLogger("docc")
@@ -102,7 +104,10 @@ def compile_model(
 
 
 def round_ahead(model: Model, options: Options) -> Model:
-    """For an export with `quantize`: a model that holds its weights rounded, for any target."""
+    """For an export: a model that holds its weights rounded, for any target.
+
+    One that has arrived quantised keeps the floats that it reads, and loses those that it does not.
+    """
 
     def planning(sdfg: SDFG) -> SDFG:
         raise AssertionError("no target is known yet")
@@ -112,9 +117,19 @@ def round_ahead(model: Model, options: Options) -> Model:
 
     passes = pipeline(planning, list, options.math == "fast", options.quantize)
     portable = passes[: passes.index(planning)]
+    if not options.quantize and not any(w.dtype in (int8, uint8) for w in model.weights):
+        return model
     with progress(f"quantising {model.name}", ""):
-        rounded = with_rounded_weights(model.with_sdfgs(lambda x: run_passes(x, portable, observe)))
-    return rounded if rounded.rounders else model
+        optimised = model.with_sdfgs(lambda sdfg: run_passes(sdfg, portable, observe))
+        if not options.quantize and not any(map(_multiplies_integers, optimised.entries)):
+            return model
+        rounded = with_rounded_weights(optimised, keeps_floats=not options.quantize)
+    return rounded if rounded.originals else model
+
+
+def _multiplies_integers(entry: Entry) -> bool:
+    operations = (node.operation for node in entry.sdfg.body if isinstance(node, Library))
+    return any(isinstance(x, GroupedMatmul | IntegerProduct) for x in operations)
 
 
 def compile_for_report(sdfg: SDFG, target: Target, options: Options) -> tuple[Compiled, Lowered]:
@@ -145,7 +160,7 @@ def _lower(model: Model, target: Target, options: Options, debugger: Debugger) -
 
     stage("optimising")
     choose = _tuner(target, options) if options.tune else implement.cheapest
-    passes = _passes(target, options, choose, is_rounded=bool(model.rounders))
+    passes = _passes(target, options, choose, is_rounded=bool(model.originals))
     unsplit = [step for step in passes if step is not split_prepare]
     rounders = [run_passes(rounder, unsplit, lambda *_: None) for rounder in model.rounders]
     lowered = _scheduled(replace(model.with_sdfgs(optimised), rounders=rounders), target)

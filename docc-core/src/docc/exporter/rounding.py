@@ -20,9 +20,9 @@ from docc.sdfg import Graph
 def round_weights(
     model: Model, values: Mapping[str, Array], options: Options
 ) -> tuple[Model, dict[str, Array]]:
-    """The model and the weights to export. Without `quantize` they stay as they are."""
-    if options.quantize is None or not (model := round_ahead(model, options)).rounders:
-        return model, dict(values)
+    """The model and the weights to export."""
+    if not (model := round_ahead(model, options)).rounders:
+        return model, {weight.names[0]: values[weight.names[0]] for weight in model.weights}
 
     # This machine may be unable to run the export's libraries, so one is built that only rounds.
     involved = {n for result, how in model.roundings.items() for n in (result, *how.sources)}
@@ -32,6 +32,9 @@ def round_weights(
 
     instance = Instance.create(abi.find_tables(bundle, "cpu", None), bundle.manifest, "cpu")
     empty = {w.names[0]: np.empty(0, w.dtype.numpy) for w in weights if w.shape == (0,)}
-    instance.load_params({**values, **empty})
+    sources = [*weights, *model.originals]
+    instance.load_params(
+        {x: values[x] for n in involved if (x := sources[n].names[0]) in values} | empty
+    )
     made = instance.params()
     return model, {name: values.get(name, rounded) for name, rounded in made.items()}

@@ -10,7 +10,8 @@ from the weight's value. State may also grow: it starts with no rows, an entry g
 more, and how many a session has is one of that entry's dimensions.
 
 A quantised export holds rounded weights. The floats that they stand for are its `originals`: a user
-may give those, and its `rounders` then make the weights of them. `storing.py` arranges that.
+may give those, and its `rounders` then make the weights of them. A weight that nothing reads is
+an original too. `storing.py` arranges that.
 """
 
 from __future__ import annotations

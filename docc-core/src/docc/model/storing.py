@@ -26,22 +26,25 @@ from docc.sdfg.strides import dense_strides
 from docc.sdfg.symbolic import hint, volume
 
 
-def with_rounded_weights(model: Model) -> Model:
-    """`model` has been through `quantize`, and through no pass of a target."""
+def with_rounded_weights(model: Model, keeps_floats: bool) -> Model:
+    """`model` has been through `quantize`, but no pass of a target. Unread weights are dropped."""
     model = model.with_sdfgs(remove_dead_nodes)
-    optional = {n for n, weight in enumerate(model.weights) if weight.optional} | model.state
-    cuts, kept = _cuts(model, optional)
+    weights = enumerate(model.weights)
+    fixed = {n for n, w in weights if w.optional or (keeps_floats and w.dtype.is_float)}
+    cuts, kept = _cuts(model, fixed | model.state)
     pairs = list(zip(model.entries, cuts, strict=True))
-    originals = {n for entry, cut in pairs for n in _weights_behind(entry, cut)} - optional
+    originals = {n for entry, cut in pairs for n in _weights_behind(entry, cut)} - fixed
+    read = {e.weights.get(x) for e in model.entries for node in e.sdfg.body for x in node.reads}
+    unread = set(range(len(model.weights))) - read - model.state
 
     # An original that an entry reads too is stored as a copy. Under its own name, a user could
     # change it and leave what was rounded with it as it is.
     table = _Table(model.weights)
     entries = [
-        table.cut(entry, cut | _containers(entry, originals & kept), originals)
+        table.cut(entry, cut | _containers(entry, originals & kept), originals | unread)
         for entry, cut in pairs
     ]
-    return table.model(entries, sorted(originals))
+    return table.model(entries, sorted(originals | unread))
 
 
 def _cuts(model: Model, kept: set[int]) -> tuple[list[set[str]], set[int]]:

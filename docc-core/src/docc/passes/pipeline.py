@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from docc.passes.attention import recognise_attention
 from docc.passes.concatenation import fuse_concatenations
+from docc.passes.dequantized import integer_products
 from docc.passes.epilogues import fuse_epilogues
 from docc.passes.fast_math import fold_scales, skip_rounding
 from docc.passes.hoisting import hoist_from_loops
@@ -41,6 +42,7 @@ def pipeline(
         expose_updates,
         remove_dead_nodes,
         share_equal_nodes,
+        *([integer_products(rounds_activations=bool(precision))] if fast_math else []),
         fuse_pointwise,
         fuse_concatenations,
         fuse_epilogues,

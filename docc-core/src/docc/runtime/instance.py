@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -118,7 +118,7 @@ class Instance:
             abi.call(self.api.load_memory, self.handle, content.ctypes.data, content.size)
         elif isinstance(params, Mapping):
             specs = {spec["name"]: spec_text(spec) for spec in self._manifest["params"]}
-            values = []
+            params, values = dict(_unwrapped(params)), []
             for name, value in params.items():
                 label = f'weight "{name}"', specs.get(name, "an array")
                 values.append(Tensor(self.on_host(self.dense(value, *label))))
@@ -129,3 +129,13 @@ class Instance:
                 "expected weights as the path or the bytes of a safetensors file, or as a dict, "
                 f"but got {type(params).__name__}"
             )
+
+
+def _unwrapped(params: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A weight that wraps tensors, as torchao's do, stands for those, as it did in the export."""
+    for name, value in params.items():
+        if hasattr(value, "__tensor_flatten__"):
+            parts = {part: getattr(value, part) for part in value.__tensor_flatten__()[0]}
+            yield from _unwrapped(parts, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

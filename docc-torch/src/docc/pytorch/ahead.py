@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +28,7 @@ from docc.runtime.entries import widens
 from docc.runtime.launcher import Launcher
 
 if TYPE_CHECKING:
+    from docc.pytorch.exporting.sources import Source
     from docc.pytorch.exporting.tracing import Method
 
 _REMEMBERED_SHAPES = 64
@@ -218,6 +219,7 @@ class _CurrentWeights:
         places = [[_place(model, name, x.example) for name in x.names] for x in method.weights]
         self._tables, self._keys = [each[0][0] for each in places], [each[0][1] for each in places]
         self._tied = [(n, *place) for n, each in enumerate(places) for place in each[1:]]
+        self._wrappers = [each for x in method.weights for each in _wrappers(model, x)]
         self._layouts = [_layout(source.example) for source in method.weights]
         self._is_unchanged = _guard([source.example for source in method.weights])
 
@@ -228,6 +230,9 @@ class _CurrentWeights:
                 if not _is_plain(type(weight)) or _layout(weight) != layout:
                     raise _changed(source.names[0], "has got another type, shape, layout or device")
             self._is_unchanged = _guard(weights)
+        for name, table, key, wrapper in self._wrappers:
+            if table.get(key) is not wrapper:
+                raise _changed(name, "has been replaced")
         for position, table, key in self._tied:
             if (other := table.get(key)) is not weights[position] and not (
                 isinstance(other, torch.Tensor) and other.is_set_to(weights[position])
@@ -242,12 +247,20 @@ def _place(model: torch.nn.Module, name: str, traced: torch.Tensor) -> tuple[dic
     owner: object = model
     for part in path:
         owner = getattr(owner, part, None)
-    tables = (
-        (owner._parameters, owner._buffers, vars(owner))
-        if isinstance(owner, torch.nn.Module)
-        else ()
-    )
+    tables = [vars(owner)] if isinstance(owner, torch.Tensor) else []
+    if isinstance(owner, torch.nn.Module):
+        tables = [owner._parameters, owner._buffers, vars(owner)]
     return next((x for x in tables if isinstance(x.get(key), torch.Tensor)), {key: traced}), key
+
+
+def _wrappers(
+    model: torch.nn.Module, weight: Source
+) -> Iterator[tuple[str, dict[str, Any], str, torch.Tensor]]:
+    """The tensors that hold a weight, with their names and places."""
+    for name, path in zip(weight.names, weight.paths, strict=True):
+        for depth in range(1, len(path) + 1):
+            table, key = _place(model, outer := name.rsplit(".", depth)[0], weight.example)
+            yield outer, table, key, table[key]
 
 
 def _layout(tensor: torch.Tensor) -> object:

@@ -55,6 +55,7 @@ class Foreign(Exception):
 
 def settings() -> Iterator[str]:
     yield f"{torch.__version__} {torch.version.git_version} {torch.get_default_dtype()}"
+    yield torch.backends.cpu.get_cpu_capability()  # It decides the order of packed int4 weights.
     yield f"{torch.is_grad_enabled()} {torch.is_inference_mode_enabled()}"
     for device in ("cpu", "cuda"):
         yield f"{torch.is_autocast_enabled(device)} {torch.get_autocast_dtype(device)}"

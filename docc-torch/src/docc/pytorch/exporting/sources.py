@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from docc.errors import UnsupportedError
 from docc.pytorch.capture.compiled_modules import inner_name
 from docc.pytorch.translate.scope import fake
+
+_Path = tuple[str, ...]
 
 
 @dataclass
@@ -27,6 +30,8 @@ class Source:
     example: torch.Tensor
     value: torch.Tensor | None = None
     optional: bool = False
+    paths: list[_Path] = field(default_factory=list)
+    """For a weight, its place in each placeholder. That may be a wrapper, as torchao's are."""
 
 
 def _examples(program: ExportedProgram) -> list[Any]:
@@ -118,13 +123,33 @@ def weights_of(program: ExportedProgram) -> list[Source]:
         value = state[name] if name in state else program.constants.get(name)
         if not isinstance(value, torch.Tensor):
             raise UnsupportedError(f"{name!r} is an object or an effect that needs PyTorch")
-        shared = value.layout is torch.strided and value.data_ptr()
-        key = (shared, value.dtype, value.shape, value.stride()) if shared else name
-        source = found.setdefault(key, Source([], [], value, value, optional=True))
-        source.names.append(inner_name(name))
-        source.placeholders.append(position)
-        source.optional &= name not in state
+        for path, part in _parts(value):
+            shared = part.layout is torch.strided and part.data_ptr()
+            key = (shared, part.dtype, part.shape, part.stride()) if shared else (name, path)
+            source = found.setdefault(key, Source([], [], part, part, optional=True))
+            source.names.append(".".join([inner_name(name), *path]))
+            source.placeholders.append(position)
+            source.paths.append(path)
+            source.optional &= name not in state
     return list(found.values())
+
+
+def _parts(tensor: Any, path: _Path = ()) -> Iterator[tuple[_Path, torch.Tensor]]:
+    """The plain tensors that a wrapper holds, by their attributes, or else the tensor itself."""
+    if not is_traceable_wrapper_subclass(tensor):
+        yield path, tensor
+        return
+    for name in tensor.__tensor_flatten__()[0]:
+        yield from _parts(getattr(tensor, name), (*path, name))
+
+
+def _wrapped(like: Any, parts: Mapping[_Path, torch.Tensor], path: _Path = ()) -> torch.Tensor:
+    if path in parts:
+        return parts[path]
+    names, context = like.__tensor_flatten__()
+    inner = {name: _wrapped(getattr(like, name), parts, (*path, name)) for name in names}
+    wrapper: torch.Tensor = like.__tensor_unflatten__(inner, context, like.shape, like.stride())
+    return wrapper
 
 
 def graph_arguments(
@@ -132,7 +157,10 @@ def graph_arguments(
 ) -> list[Any]:
     """What the program's graph takes, given a tensor for each source."""
     arguments = [int(x.node.expr) if isinstance(x, torch.SymInt) else x for x in _examples(program)]
+    parts: dict[int, dict[_Path, torch.Tensor]] = {}
     for source, tensor in zip(sources, tensors, strict=True):
-        for position in source.placeholders:
-            arguments[position] = tensor
+        for n, position in enumerate(source.placeholders):
+            parts.setdefault(position, {})[source.paths[n] if source.paths else ()] = tensor
+    for position, given in parts.items():
+        arguments[position] = _wrapped(arguments[position], given)
     return arguments

@@ -10,7 +10,7 @@ from typing import Any
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from docc.pytorch.lowerings import recurrence, resampling
+from docc.pytorch.lowerings import quantized, recurrence, resampling
 from docc.pytorch.lowerings.decomposition import decompositions
 
 _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
@@ -30,7 +30,7 @@ def whole_operators() -> AbstractContextManager[None]:
     # Building the table makes PyTorch list its composites, once for the process. The list must
     # show its own kernels, or every later `run_decompositions` and ONNX export fails.
     decompositions()
-    return _replacing({**recurrence.COMPOSITES, **resampling.COMPOSITES})
+    return _replacing({**recurrence.COMPOSITES, **resampling.COMPOSITES, **quantized.composites()})
 
 
 @contextmanager
