@@ -6,6 +6,7 @@ nothing. So all inputs and references are computed on the CPU.
 
 import copy
 import ctypes
+import gc
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -319,7 +320,19 @@ def test_a_cpu_target_is_refused():
         compiled(torch.sin, target="sequential")[0](torch.ones(3).cuda())
 
 
-@pytest.mark.skipif(REAL is not None, reason="leaves a real GPU unusable")
+@pytest.fixture
+def _breakable():
+    """PyTorch's allocator does not survive a failure of the device while it has events to query."""
+    if REAL:
+        pytest.skip("leaves a real GPU unusable")
+    docc.pytorch.refresh_weights()
+    gc.collect()
+    torch.cuda.empty_cache()
+    yield
+    ctypes.CDLL(None).docc_reset_stand_in()
+
+
+@pytest.mark.usefixtures("_breakable")
 def test_a_fault_that_nobody_waits_for_stops_the_device():
     function, _ = compiled(lambda x, at: x[at] + 5)
     given = torch.ones(3).cuda(), torch.tensor([3]).cuda()
@@ -327,10 +340,9 @@ def test_a_fault_that_nobody_waits_for_stops_the_device():
         function(*given).cpu()
     with pytest.raises(RuntimeError, match="has aborted"):
         function(*given)
-    ctypes.CDLL(None).docc_reset_stand_in()
 
 
-@pytest.mark.skipif(REAL is not None, reason="looks into the stand-in")
+@pytest.mark.usefixtures("_breakable")
 def test_the_stand_in_is_strict():
     x, stream = torch.ones(3).cuda(), torch.cuda.Stream()
     late = torch.zeros(3).cuda()
