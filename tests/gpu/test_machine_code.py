@@ -119,3 +119,16 @@ def test_machine_code(name, arch, monkeypatch, tmp_path, need):
     # Without TF32, NVIDIA has no instruction for products of float32.
     is_plain = arch == "rocm:gfx1100" or (target.name == "cuda" and name == "bert-float32")
     assert any(kernel.startswith("tiledmatmul") for kernel in having) != is_plain
+
+
+@pytest.mark.parametrize("name", ["add", "matmul", "causal attention 64"])
+def test_instructions_stay_within_their_bounds(name, monkeypatch, need):
+    need("g++", target="cuda:sm_90")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import gpu_instructions
+
+    (case,) = (case for case in gpu_instructions.CASES if case.name == name)
+    code = gpu_instructions.machine_code(case)
+    total, matrix = code.count()
+    assert 1 < total / max(matrix, 1) <= case.bound and (matrix > 0) == (name != "add")
+    assert code.spilt_bytes == gpu_instructions.bank_conflicts(case) == 0

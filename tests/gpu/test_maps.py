@@ -5,6 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 
+from docc.compiler import compile_sdfg
 from docc.ops import (
     activations,
     assembly,
@@ -17,6 +18,7 @@ from docc.ops import (
     sequences,
     views,
 )
+from docc.sdfg import interpret
 from docc.sdfg.dtypes import (
     DTYPES,
     bfloat16,
@@ -28,7 +30,7 @@ from docc.sdfg.dtypes import (
     int32,
     int64,
 )
-from docc.testing import random_inputs
+from docc.testing import execute, random_inputs
 
 
 def random_input(program, random, dtypes=(float32, float32, float64, bfloat16, float16)):
@@ -58,8 +60,24 @@ def test_every_type_with_wide_accesses_where_they_are_aligned(program):
         x = program.input(5, 16, dtype=dtype)
         program.output(x * x + x, pointwise.convert(views.narrow(x, 1, 1, 8), float32))
     source = program.check().source
-    for vector in ("float32x4", "bfloat16x4", "int32x4"):
+    for vector in ("float32x4", "bfloat16x8", "int32x4"):
         assert f"*(docc_{vector} *)&in1[" in source
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16], ids=str)
+def test_half_precision_rounds_exactly_in_pairs_and_alone(program, dtype):
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    near = bits ^ np.random.default_rng(0).integers(1 << 13, size=len(bits), dtype=np.uint16)
+    inputs = [bits.view(dtype.numpy), np.where(bits % 3, near, bits).view(dtype.numpy)]
+    x, y = (program.input(len(bits), dtype=dtype) for _ in inputs)
+    program.output(x + y, x - y, x * y, x * 1.5, pointwise.convert(x, float32))
+    compiled = compile_sdfg(program.sdfg, program.target)
+    assert all(f"docc_{name}_{dtype}s(" in compiled.source for name in ("add", "sub", "mul"))
+    results = execute(program.sdfg, compiled, inputs), interpret(program.sdfg, inputs)
+    for found, wanted in zip(*results, strict=True):
+        found, wanted = found.astype(np.float32), wanted.astype(np.float32)
+        np.testing.assert_array_equal(found, wanted)
+        assert np.array_equal(*(np.signbit(z[wanted == 0]) for z in (found, wanted)))
 
 
 def test_signed_integers_wrap_around(program):

@@ -5,13 +5,14 @@ import pytest
 
 from docc.compiler import Options, compile_sdfg
 from docc.gpu import Rounding
-from docc.gpu.planning.plans import tilings
+from docc.gpu.planning.plans import fusings, tilings
 from docc.ops import (
     Tensor,
     activations,
     assembly,
     convolution,
     fourier,
+    pointwise,
     products,
     recurrence,
     regions,
@@ -21,6 +22,7 @@ from docc.ops import (
 )
 from docc.passes.quantize import quantize_products
 from docc.sdfg.dtypes import bfloat16, boolean, float16, float32, float64, int32, uint8
+from docc.sdfg.operations import Attention
 from docc.testing import assert_matches_interpreter, execute, random_inputs
 
 CHANNELS_LAST = [0, 2, 3, 1]
@@ -137,17 +139,38 @@ def test_attention_with_heads_too_wide_to_fuse(program):
     assert "FusedAttention" not in program.check().sdfg
 
 
-@pytest.mark.parametrize(("math", "blind"), [("fast", 64), ("strict", 70)])
-def test_causal_attention_hides_a_later_nan(program, math, blind):
-    """Like PyTorch's own, the fused kernel multiplies a whole tile of keys."""
-    program.output(products.attention(*(program.input(80, 16) for _ in range(3)), causal=True))
+@pytest.mark.parametrize(
+    ("math", "dtype"), [("fast", float32), ("fast", float16), ("strict", float32)]
+)
+def test_causal_attention_hides_what_is_not_finite_in_later_keys(program, math, dtype):
+    operands = (program.input(80, 16, dtype=dtype) for _ in range(3))
+    program.output(products.attention(*operands, causal=True))
     compiled = compile_sdfg(program.sdfg, program.target, Options(math=math))
-    inputs = random_inputs(program.sdfg)
-    (clean,) = execute(program.sdfg, compiled, inputs)
-    inputs[2][70] = np.nan
+    _, keys, values = inputs = random_inputs(program.sdfg)
+    (wanted,) = execute(program.sdfg, compiled, inputs)
+    for key, features, value in [(70, slice(9), np.nan), (5, 9, np.inf), (63, 10, -np.inf)]:
+        values[key, features] = wanted[key:, features] = value
+    keys[78] = wanted[78:] = np.nan
     (result,) = execute(program.sdfg, compiled, inputs)
-    np.testing.assert_array_equal(result[:blind], clean[:blind])
-    assert np.isnan(result[70:]).all()
+    np.testing.assert_allclose(result, wanted, rtol=0, atol=2e-3 if dtype.is_half else 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [float32, float16])
+def test_every_tile_of_attention(program, dtype):
+    gpu, n = program.target.gpu, program.symbol(150)
+    attention = Attention(0.125, causal=True)
+    for operation in fusings(gpu, gpu.instruction_for(dtype, False), attention, (32, 32)):
+        operands = [program.input(n, 32, dtype=dtype).field for _ in range(3)]
+        result = program.graph.call(operation, operands, (n, 32), float32)
+        program.output(pointwise.convert(Tensor(program.graph, result), dtype))
+    assert len(program.check().signature.kernels) >= 4
+
+
+def test_operands_that_lie_across_their_depth(program):
+    a, b = (program.input(2, *shape, dtype=float16) for shape in ((75, 40), (75, 72)))
+    program.output(views.transpose(a, -1, -2) @ b)
+    source = program.check().source
+    assert ("docc_load_turned_fragments" in source) == program.target.gpu.copies_ahead
 
 
 def test_a_recurrent_layer(program):

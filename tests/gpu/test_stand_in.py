@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
+from docc.codegen.loops import address_of
+from docc.compiler import compile_sdfg
 from docc.errors import TargetError
 from docc.gpu.kernels import wide
+from docc.gpu.kernels.fetching import arrive, end_group
 from docc.gpu.kernels.writer import GpuOperation
 from docc.ops import Tensor
 from docc.sdfg import Field
@@ -69,3 +73,36 @@ def test_mistakes(program, stand_in):
         with pytest.raises(TargetError, match=f"thread .* of block 0 of reverse_0 .*{complaint}"):
             execute(program.sdfg, compiled, random_inputs(program.sdfg, {n: number}), {n: number})
         stand_in.reset()
+
+
+@dataclass(frozen=True)
+class Staged(GpuOperation):
+    """Each thread copies a chunk and reads its first word. Those lie in only eight banks."""
+
+    awaits: bool
+
+    def expand(self, graph, x):
+        return Field.of((32,), lambda i: x.at(4 * i))
+
+    def write(self, writer, operands, store):
+        writer.launch(1, 32)
+        thread, shared = writer.thread, writer.body.array(float32, 128, "shared", "shared")
+        source = address_of(operands[0].at(4 * thread))
+        writer.body.call("docc_copy_ahead", shared.moved(4 * thread), source, 1)
+        end_group(writer)
+        arrive(writer, but=0 if self.awaits else 1)
+        store([thread], shared.at(4 * thread), wide.lanes(1))
+
+
+@pytest.mark.parametrize("spec", ["cuda:sm_90"])
+def test_a_copy_arrives_only_when_awaited_and_conflicts_are_counted(program, stand_in):
+    x = program.input(128).field
+    for awaits in (True, False):
+        program.output(
+            Tensor(program.graph, program.graph.call(Staged(awaits), [x], (32,), float32))
+        )
+    stand_in.panel.counts_conflicts = True
+    compiled, values = compile_sdfg(program.sdfg, program.target), np.arange(128, dtype=np.float32)
+    awaited, early = execute(program.sdfg, compiled, [values])
+    assert np.array_equal(awaited, values[::4]) and np.isnan(early).all()
+    assert stand_in.panel.bank_conflicts == 2 * (32 - 8)

@@ -30,7 +30,18 @@ def _c(lane: Size) -> list[tuple[Size, Size]]:
 
 def _mma(name: str, dtype: DType, rate: int, rounding: str | None = None) -> MatrixInstruction:
     return MatrixInstruction(
-        name, dtype, 16, 8, 8, _a, _b, _c, rate, rounding, loads_fragments=True
+        name,
+        dtype,
+        16,
+        8,
+        8,
+        _a,
+        _b,
+        _c,
+        rate,
+        rounding,
+        loads_fragments=True,
+        loads_turned=dtype.is_half,
     )
 
 
@@ -46,4 +57,6 @@ def gpu_named(arch: str) -> Gpu:
     if named is None:
         raise TargetError(f'unknown architecture {arch!r}: write one such as "cuda:sm_90"')
     number = int(named[1])
-    return Gpu(arch, 32, _PROCESSORS.get(number, 64), _TENSOR_CORES if number >= 80 else ())
+    if number < 80:
+        return Gpu(arch, 32, 64)
+    return Gpu(arch, 32, _PROCESSORS.get(number, 64), _TENSOR_CORES, copies_ahead=True)

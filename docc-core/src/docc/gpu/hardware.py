@@ -43,6 +43,22 @@ class MatrixInstruction:
     Register j of lane l gets word l % 4 of the 16 bytes at which lane 8 * j + l // 4 points.
     If not, the registers that a lane has of one line must follow each other in k.
     """
+    loads_turned: bool = False
+    """Whether it also has `docc_load_turned_fragments`, for half precision.
+
+    Register j of lane l gets element l // 4 of the chunks at which lanes 8 * j + l % 4 * 2 and the
+    next one point.
+    """
+
+    @property
+    def takes_its_sums(self) -> bool:
+        """Whether a lane's sums of neighbouring instructions, two to a register, are its `a`."""
+        starts = range(0, 2 * self.depth, self.columns)
+        return self.dtype.is_half and all(
+            [(row, 2 * k + half) for row, k in self.a(lane) for half in (0, 1)]
+            == [(row, start + column) for start in starts for row, column in self.c(lane)]
+            for lane in range(self.rows * self.columns // len(self.c(0)))
+        )
 
     @property
     def register(self) -> DType:
@@ -73,6 +89,8 @@ class Gpu:
     processors: int
     """Of a typical card. It only steers the choice of tiles."""
     instructions: tuple[MatrixInstruction, ...] = ()
+    copies_ahead: bool = False
+    """Whether the target has the asynchronous copies that `docc_gpu.h` describes."""
 
     def instruction_for(self, dtype: DType, may_round: bool) -> MatrixInstruction:
         for instruction in self.instructions:

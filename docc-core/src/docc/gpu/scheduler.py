@@ -153,7 +153,7 @@ def _write_formula(
 
 def _write_check(writer: Writer, instruction: MatrixInstruction) -> None:
     """One real tile, of small integers that every type holds exactly and that have no symmetry."""
-    operation = TiledMatmul(instruction, BlockTile(32, 32, (2, 2)), 1)
+    operation = TiledMatmul(instruction, BlockTile(32, 32, (2, 2)), panel_depth(instruction))
 
     def matrix(seed: int) -> Field:
         def element(i: Size, k: Size) -> Expr:

@@ -28,6 +28,21 @@ DOCC_INLINE void docc_atomic_add(int64_t *place, int64_t term) { atomicAdd((uint
 
 DOCC_INLINE float docc_round_to_tf32_float32(float x) { return __uint_as_float(ptx_cvt_tf32_f32(x)); }
 
+#define docc_widen_float16 ptx_cvt_f32_f16
+#define docc_narrow_float16 ptx_cvt_f16_f32
+#define docc_fma_float16_pair ptx_fma_f16x2
+#if __CUDA_ARCH__ >= 800
+#define docc_narrow_bfloat16 ptx_cvt_bf16_f32
+#define docc_fma_bfloat16_pair ptx_fma_bf16x2
+#endif
+#define docc_quick_exp(x) ptx_ex2_approx((x) * 1.44269504f)
+#define docc_quick_max fmaxf
+
+#define docc_copy_ahead(target, source, reads) ptx_cp_async_16(target, source, (reads) ? 16 : 0)
+#define docc_group_copies ptx_cp_async_commit_group
+#define docc_await_copies(but) ptx_cp_async_wait_group<but>()
+
+#define docc_load_turned_fragments ptx_ldmatrix_x4_trans
 DOCC_INLINE void docc_load_fragments(uint32_t *registers, const void *chunk) { ptx_ldmatrix_x4(registers, chunk); }
 DOCC_INLINE void docc_load_fragments(float *registers, const void *chunk) {
   uint32_t words[4];

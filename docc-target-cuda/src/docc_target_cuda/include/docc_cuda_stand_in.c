@@ -104,11 +104,64 @@ static void load_matrices(void *const lanes[32]) {
         ((matrix_load *)lanes[4 * row + pair])->registers[matrix] = ((matrix_load *)lanes[8 * matrix + row])->row[pair];
 }
 
-DOCC_EMULATED docc_emulated_words docc_emulated_ldmatrix_x4(const void *row) {
+/* With .trans, each matrix is read by columns: four threads share a column. */
+static void load_transposed(void *const lanes[32]) {
+  for (int matrix = 0; matrix < 4; matrix++)
+    for (int row = 0; row < 8; row++)
+      for (int column = 0; column < 8; column++) {
+        uint32_t element = ((matrix_load *)lanes[8 * matrix + row])->row[column / 2] >> column % 2 * 16 & 0xffff;
+        ((matrix_load *)lanes[4 * column + row / 2])->registers[matrix] |= element << row % 2 * 16;
+      }
+}
+
+DOCC_EMULATED docc_emulated_words docc_emulated_ldmatrix_x4(const void *row, bool is_transposed) {
   matrix_load own = {row};
   touch(row, 16, 16, false);
-  meet_warp(load_matrices, &own);
+  meet_warp(is_transposed ? load_transposed : load_matrices, &own);
   return own.registers;
+}
+
+/* cp.async: the bytes may arrive at any time until the thread has waited for their group. So the
+   target counts as written both at the start and at the end, and holds NaN in between. */
+
+enum { MOST_COPIES = 128 };
+
+static struct {
+  int64_t block_epoch, groups;
+  int count;
+  struct {
+    void *target;
+    int64_t group;
+    char bytes[16];
+  } copies[MOST_COPIES];
+} in_flight[MOST_THREADS];
+
+static __typeof__(*in_flight) *own_copies(void) {
+  __typeof__(*in_flight) *own = &in_flight[running.thread];
+  if (own->block_epoch != running.first_epoch) own->block_epoch = running.first_epoch, own->count = 0;
+  return own;
+}
+
+DOCC_EMULATED void ptx_cp_async_16(void *target, const void *source, int bytes) {
+  __auto_type own = own_copies();
+  if (own->count == MOST_COPIES) stop_kernel("has more copies under way than the stand-in can hold");
+  __auto_type copy = &own->copies[own->count++];
+  touch(source, bytes, 16, false);
+  touch(target, 16, 16, true);
+  *copy = (__typeof__(*copy)){memset(target, 0xff, 16), own->groups};
+  memcpy(copy->bytes, source, bytes);
+}
+
+DOCC_EMULATED void ptx_cp_async_commit_group(void) { own_copies()->groups++; }
+
+DOCC_EMULATED void docc_emulated_wait_group(int pending) {
+  __auto_type own = own_copies();
+  int done = 0;
+  for (; done < own->count && own->copies[done].group < own->groups - pending; done++) {
+    touch_from(NULL, own->copies[done].target, 16, 16, true);
+    memcpy(own->copies[done].target, own->copies[done].bytes, 16);
+  }
+  memmove(own->copies, own->copies + done, (own->count -= done) * sizeof *own->copies);
 }
 
 /* mma.sync, element by element as the PTX ISA gives it. The kernels' own account is hardware.py. */

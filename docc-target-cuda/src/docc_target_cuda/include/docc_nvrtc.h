@@ -95,12 +95,48 @@ static __device__ __forceinline__ uint32_t ptx_cvt_tf32_f32(float x) {
   return rounded;
 }
 
-static __device__ __forceinline__ void ptx_ldmatrix_x4(uint32_t *r, const void *row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"((uint32_t)__cvta_generic_to_shared(row))
+#define DOCC_UNARY_PTX(name, To, to, From, from, instruction) \
+  static __device__ __forceinline__ To name(From x) {         \
+    To y;                                                     \
+    asm(instruction " %0, %1;" : to(y) : from(x));            \
+    return y;                                                 \
+  }
+DOCC_UNARY_PTX(ptx_cvt_f32_f16, float, "=f", uint16_t, "h", "cvt.f32.f16")
+DOCC_UNARY_PTX(ptx_cvt_f16_f32, uint16_t, "=h", float, "f", "cvt.rn.f16.f32")
+DOCC_UNARY_PTX(ptx_cvt_bf16_f32, uint16_t, "=h", float, "f", "cvt.rn.bf16.f32")
+DOCC_UNARY_PTX(ptx_ex2_approx, float, "=f", float, "f", "ex2.approx.ftz.f32")
+
+#define DOCC_FMA_PTX(type)                                                                        \
+  static __device__ __forceinline__ uint32_t ptx_fma_##type(uint32_t a, uint32_t b, uint32_t c) { \
+    asm("fma.rn." #type " %0, %1, %2, %3;" : "=r"(c) : "r"(a), "r"(b), "r"(c));                   \
+    return c;                                                                                     \
+  }
+DOCC_FMA_PTX(f16x2)
+DOCC_FMA_PTX(bf16x2)
+
+/* Past the first level of cache: the block reads these bytes only once. */
+static __device__ __forceinline__ void ptx_cp_async_16(void *target, const void *source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"((uint32_t)__cvta_generic_to_shared(target)), "l"(__cvta_generic_to_global(source)), "r"(bytes)
                : "memory");
 }
+
+static __device__ __forceinline__ void ptx_cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int pending> static __device__ __forceinline__ void ptx_cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(pending) : "memory");
+}
+
+#define DOCC_LDMATRIX(name, qualifier)                                                           \
+  static __device__ __forceinline__ void name(uint32_t *r, const void *row) {                    \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" qualifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                                \
+                 : "r"((uint32_t)__cvta_generic_to_shared(row))                                  \
+                 : "memory");                                                                    \
+  }
+DOCC_LDMATRIX(ptx_ldmatrix_x4, "")
+DOCC_LDMATRIX(ptx_ldmatrix_x4_trans, ".trans")
 
 #define DOCC_MMA(name, instruction)                                                          \
   static __device__ __forceinline__ void name(float *c, const uint32_t *a, const uint32_t *b) { \

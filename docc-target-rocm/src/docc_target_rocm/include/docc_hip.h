@@ -54,6 +54,11 @@ template <class T> DOCC_INLINE T docc_compare_and_swap(T *place, T expected, T w
   return expected;
 }
 
+#define docc_widen_float16(x) (float)__builtin_bit_cast(_Float16, (uint16_t)(x))
+#define docc_narrow_float16(x) __builtin_bit_cast(uint16_t, (_Float16)(float)(x))
+#define docc_quick_exp(x) __builtin_amdgcn_exp2f((x) * 1.44269504f)
+#define docc_quick_max __builtin_fmaxf
+
 /* Only instructions that are used need exist on the architecture. */
 
 typedef float docc_sums __attribute__((vector_size(16)));

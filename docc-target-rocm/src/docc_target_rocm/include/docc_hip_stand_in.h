@@ -8,6 +8,9 @@
 #define __builtin_trap docc_emulated_abort
 #define __builtin_amdgcn_ds_bpermute(bytes, word) docc_emulated_read_lane(word, (bytes) / 4)
 
+static inline float docc_emulated_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+#define __builtin_amdgcn_exp2f docc_emulated_exp2
+
 /* `base`, plus the bits of one half of a mask that belong to lower lanes. */
 static inline unsigned docc_count_below(unsigned long long mask, unsigned base) {
   return base + __builtin_popcountll(mask & ((1ull << docc_emulated_thread() % DOCC_WARP) - 1));

@@ -8,7 +8,20 @@
      docc_shuffle_word(word, mask)   the word of the lane whose number differs by `mask`
      docc_atomic_add(place, term), docc_compare_and_swap(place, expected, wanted)
      docc_abort()                    ends the kernel, so that the driver reports an error
-     docc_<name>(sums, ...)          for each of its matrix instructions */
+     docc_<name>(sums, ...)          for each of its matrix instructions
+
+   Hardware that `copies_ahead` into shared memory has these too:
+
+     docc_copy_ahead(target, source, reads)   starts to copy 16 bytes, or to write zeros unless `reads`
+     docc_group_copies()             ends a group of this thread's copies
+     docc_await_copies(but)          waits for all of its groups, but for this many latest ones
+
+   The header may define any of these as macros, for instructions that beat the plain C below:
+
+     docc_widen_float16(x), docc_narrow_float16(x), docc_narrow_bfloat16(x)
+     docc_fma_float16_pair(a, b, c), docc_fma_bfloat16_pair(a, b, c)   of two elements in each word
+     docc_quick_exp(x)               may lose a few bits, and give zero for a subnormal result
+     docc_quick_max(a, b)            may drop a NaN */
 #ifndef DOCC_GPU_H
 #define DOCC_GPU_H
 
@@ -25,6 +38,22 @@ template <class From, class To> DOCC_INLINE To docc_same_bits(From value) {
 #define docc_bitcast(from, to, value) docc_same_bits<from, to>(value)
 
 #include "docc_math.h"
+
+#ifdef docc_widen_float16
+#define docc_float16_to_float32 docc_widen_float16
+#endif
+#ifdef docc_narrow_float16
+#define docc_float32_to_float16 docc_narrow_float16
+#endif
+#ifdef docc_narrow_bfloat16
+#define docc_float32_to_bfloat16 docc_narrow_bfloat16
+#endif
+#ifndef docc_quick_exp
+#define docc_quick_exp docc_exp_float32
+#endif
+#ifndef docc_quick_max
+#define docc_quick_max docc_max_float32
+#endif
 
 /* Vectors are only loaded, stored and taken apart. They are aligned to their size. */
 
@@ -75,6 +104,32 @@ template <class V> DOCC_INLINE uint16_t docc_lane_float16(V vector, int n) {
 }
 #define docc_pack_bfloat16 docc_pack_float16
 #define docc_lane_bfloat16 docc_lane_float16
+
+#define DOCC_HALF_OF(type, word, n) docc_##type##_to_float32((word) >> 16 * n)
+#define DOCC_FMA_OF(type, a, b, c, n) \
+  docc_float32_to_##type(docc_fma_float32(DOCC_HALF_OF(type, a, n), DOCC_HALF_OF(type, b, n), DOCC_HALF_OF(type, c, n)))
+#ifndef docc_fma_float16_pair
+#define docc_fma_float16_pair(...) docc_word_of(DOCC_FMA_OF(float16, __VA_ARGS__, 0), DOCC_FMA_OF(float16, __VA_ARGS__, 1))
+#endif
+#ifndef docc_fma_bfloat16_pair
+#define docc_fma_bfloat16_pair(...) docc_word_of(DOCC_FMA_OF(bfloat16, __VA_ARGS__, 0), DOCC_FMA_OF(bfloat16, __VA_ARGS__, 1))
+#endif
+
+/* Arithmetic on whole vectors. A product adds -0, which leaves the sign of any zero as it is. */
+#define DOCC_IN_PAIRS(name, type, ...)                                        \
+  template <class V> DOCC_INLINE V docc_##name##_##type##s(V left, V right) { \
+    for (int n = 0; n < sizeof(V) / 4; n++) {                                 \
+      uint32_t a = DOCC_LANE(left, n), b = DOCC_LANE(right, n);               \
+      DOCC_LANE(left, n) = docc_fma_##type##_pair(__VA_ARGS__);               \
+    }                                                                         \
+    return left;                                                              \
+  }
+#define DOCC_HALF_ARITHMETIC(type, ones)                \
+  DOCC_IN_PAIRS(add, type, a, ones, b)                  \
+  DOCC_IN_PAIRS(sub, type, b, ones | 0x80008000u, a)    \
+  DOCC_IN_PAIRS(mul, type, a, b, 0x80008000u)
+DOCC_HALF_ARITHMETIC(float16, 0x3c003c00u)
+DOCC_HALF_ARITHMETIC(bfloat16, 0x3f803f80u)
 
 template <class T> DOCC_INLINE T docc_shuffle(T value, int mask) {
   union { uint32_t words[2]; T value; } both = {{0, 0}};

@@ -6,28 +6,36 @@ A block keeps a tile of queries in shared memory, and meets the keys a tile at a
     the rows' peaks rise; weights = exp(scores - peak)
     sums = sums * exp(old peak - peak) + weights @ values
 
-At the end it divides the sums by the rows' total weights.
+At the end it divides the sums by the rows' total weights. Each warp has queries of its own, so the
+scores stay in its registers. The values arrive during the first product, and the next keys during
+the second.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
 
-from docc.codegen.loops import Pointer
+from docc.codegen.loops import Pointer, intrinsic
 from docc.gpu.hardware import MatrixInstruction
 from docc.gpu.kernels import wide
-from docc.gpu.kernels.fragments import Panels, panel_depth
-from docc.gpu.kernels.reductions import gather
-from docc.gpu.kernels.tiles import Arena, BlockTile, Fetch, Sums, rounded
-from docc.gpu.kernels.writer import Group, MatrixOperation, Result, Writer
+from docc.gpu.kernels.fetching import Fetch, arrive, end_group, rounded
+from docc.gpu.kernels.fragments import Panel, panel_depth
+from docc.gpu.kernels.tiles import Arena, BlockTile, Sums
+from docc.gpu.kernels.writer import MatrixOperation, Result, Writer
 from docc.sdfg.dtypes import float32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.operations import Attention
 from docc.sdfg.scalar import (
+    FALSE,
+    TRUE,
     Expr,
+    Memlet,
+    all_of,
     cast,
     const,
     equal,
@@ -38,9 +46,10 @@ from docc.sdfg.scalar import (
     select,
     widen,
 )
-from docc.sdfg.symbolic import Size, ceil_div, smaller, volume
+from docc.sdfg.symbolic import Axis, Size, ceil_div, smaller, volume
+from docc.sdfg.terms import substitute
 
-_WARPS = (2, 2)
+_MOST_WARPS = 4
 
 
 @dataclass(frozen=True)
@@ -54,35 +63,31 @@ class FusedAttention(MatrixOperation):
     """Of a key, and of a value."""
 
     @property
-    def result_tile(self) -> BlockTile:
-        return BlockTile(self.queries, -(-self.features[1] // 32) * 32, _WARPS)
+    def warps(self) -> int:
+        return min(self.queries // self.instruction.rows, _MOST_WARPS)
 
     @property
-    def operands(self) -> list[Panels]:
-        """The queries, the keys, the weights and the values."""
-        depth = panel_depth(self.instruction)
-        along_features, along_keys = -(-self.features[0] // depth), self.keys // depth
+    def result_tile(self) -> BlockTile:
+        return BlockTile(self.queries, -(-self.features[1] // 32) * 32, (self.warps, 1))
+
+    @property
+    def panels(self) -> list[tuple[int, int]]:
+        """The lines and the depth of the queries, keys, values and weights in shared memory."""
+        unit = panel_depth(self.instruction)
+        depth = -(-self.features[0] // unit) * unit
+        weights = 0 if self.instruction.takes_its_sums else self.queries
+        columns = self.result_tile.columns
         return [
-            Panels(self.instruction, self.queries, along_features),
-            Panels(self.instruction, self.keys, along_features),
-            Panels(self.instruction, self.queries, along_keys),
-            Panels(self.instruction, self.result_tile.columns, along_keys),
+            (self.queries, depth),
+            (self.keys, depth),
+            (columns, self.keys),
+            (weights, self.keys),
         ]
 
     @property
-    def sizes(self) -> list[int]:
-        """In shared memory: the queries, the keys and values in turn, weights, scores, factors."""
-        q, k, p, v = (panels.bytes for panels in self.operands)
-        row = self.queries * float32.bytes
-        return [q, max(k, v), p, row * self._pitch, row]
-
-    @property
     def shared_bytes(self) -> int:
-        return max(sum(self.sizes), self.result_tile.drained_bytes(float32))
-
-    @property
-    def _pitch(self) -> int:
-        return self.keys + wide.WIDTH
+        staged = sum(map(math.prod, self.panels)) * self.instruction.dtype.bytes
+        return max(staged, self.result_tile.drained_bytes(float32))
 
     def expand(self, graph: Graph, *operands: Field) -> Field:
         return self.attention.expand(graph, *operands)
@@ -98,7 +103,8 @@ class FusedAttention(MatrixOperation):
             score = self.attention.score(product, bias[0] if bias else None, (*batch, query, key))
             peak = reduce("max", [key], score)
             weight = op("exp", score - _finite(peak))
-            sums = reduce("add", [key], weight * widen(v.at(*batch, key, f)))
+            term = select(self._sees(query, key), weight * widen(v.at(*batch, key, f)), 0)
+            sums = reduce("add", [key], term)
             return sums * self.attention.share(peak, reduce("add", [key], weight))
 
         return Field.of((*q.shape[:-1], v.shape[-1]), element)
@@ -107,114 +113,186 @@ class FusedAttention(MatrixOperation):
         (q, k, v, *bias), body = operands, writer.body
         (*batch_shape, length, _), key_count = q.shape, k.shape[-2]
         grid = [*batch_shape, ceil_div(length, self.queries)]
-        block = writer.launch(volume(grid), _WARPS[0] * _WARPS[1] * writer.gpu.warp)
+        block = writer.launch(volume(grid), self.warps * writer.gpu.warp)
         *batch, down = writer.indices(block, grid)
-        first, steps = down * self.queries, ceil_div(key_count, self.keys)
+        # The last queries see the most keys, so their blocks start first.
+        first, steps = (grid[-1] - 1 - down) * self.queries, ceil_div(key_count, self.keys)
+        seen = steps
+        if self.attention.causal:
+            seen = smaller(ceil_div(first + self.queries, self.keys), steps)
 
-        arena, dtypes = (
-            Arena(writer, self.shared_bytes),
-            [self.instruction.dtype] * 3 + [float32] * 2,
-        )
-        names = "queries", "keys_or_values", "weights", "scores", "factors"
-        queries, staged, weights, scores, factors = (
-            arena.view(sum(self.sizes[:n]), dtypes[n], name) for n, name in enumerate(names)
-        )
-        q_panels, k_panels, p_panels, v_panels = self.operands
+        arena, panels = Arena(writer, self.shared_bytes), []
+        free = arena.view(0, self.instruction.dtype, "panels")
+        for lines, depth in self.panels:
+            panels.append(Panel(self.instruction, free, lines, depth))
+            free = free.moved(lines * depth)
         q_rows, k_rows = (Field.of(x.shape[-2:], _within(x, batch)) for x in (q, k))
         v_columns = Field.of(v.shape[:-3:-1], lambda f, key: v.at(*batch, key, f))
-        fetch_q = Fetch(writer, q_panels, q_rows, lambda _: (first, 0), 1)
-        fetch_k = Fetch(writer, k_panels, k_rows, lambda step: (step * self.keys, 0), steps)
-        fetch_v = Fetch(writer, v_panels, v_columns, lambda step: (0, step * self.keys), steps)
-        fetch_q.load(0)
-        fetch_q.store(queries)
+        queries = Fetch(writer, panels[0], q_rows, lambda _: (first, 0), 1)
+        keys = Fetch(writer, panels[1], k_rows, lambda step: (step * self.keys, 0), steps)
+        values = Fetch(writer, panels[2], v_columns, lambda step: (0, step * self.keys), steps)
+        with body.when(op("lt", 0, steps)):
+            for fetch in (queries, keys):
+                fetch.start(0)
+                fetch.finish()
+        end_group(writer)
         sums = Sums(writer, self.instruction, self.result_tile)
-        rows = _Rows(writer, self.queries, self.keys, factors)
-        query = body.size(smaller(first + rows.row, length - 1), length, "query")
-        seen = ceil_div(first + self.queries, self.keys) if self.attention.causal else steps
+        softmax = _RunningSoftmax(sums)
 
-        with body.loop(steps, "rolled", "step", stop=smaller(seen, steps)) as step:
-
-            def score(column: Size, lane: Size) -> Expr:
-                key = step * self.keys + column
-                is_whole = key_count % wide.WIDTH == 0
-                real = op("lt", key if is_whole else key + lane, key_count)
-                product = scores.at(rows.row * self._pitch + column + lane)
-                value = self.attention.score(
-                    product, bias[0] if bias else None, (*batch, query, key + lane)
-                )
-                return guarded(value, real, -math.inf)
-
-            fetch_k.load(step)
-            fetch_k.store(staged)
-            writer.barrier()
-            products = Sums(writer, self.instruction, BlockTile(self.queries, self.keys, _WARPS))
-            products.multiply(queries, q_panels, staged, k_panels)
-            products.update(lambda r, c, x: body.store(scores.at(r * self._pitch + c), x))
-            writer.barrier()
-            fetch_v.load(step)
-            rows.weigh(score, weights, p_panels)
-            fetch_v.store(staged)
-            writer.barrier()
-            sums.update(lambda row, _, total: total * factors.at(row))
-            sums.multiply(weights, p_panels, staged, v_panels)
-            writer.barrier()
-        rows.publish(self.attention.share(rows.peak, rows.total))
+        with body.loop(steps, "rolled", "step", stop=seen) as step:
+            arrive(writer)
+            values.start(step)
+            end_group(writer)
+            scores = Sums(writer, self.instruction, replace(self.result_tile, columns=self.keys))
+            scores.multiply(queries.panel, keys.panel)
+            values.finish()
+            self._score(
+                scores,
+                bias[0] if bias else None,
+                batch,
+                (first, step * self.keys),
+                (length, key_count),
+            )
+            softmax.weigh(scores)
+            weights = scores if self.instruction.takes_its_sums else _staged(scores, panels[3])
+            arrive(writer)
+            with body.when(op("lt", step + 1, seen)):
+                keys.start(body.size(step + 1, steps, "next"))
+            end_group(writer)
+            sums.multiply(weights, values.panel)
+            with body.when(op("lt", step + 1, seen)):
+                keys.finish()
+        softmax.normalise(self.attention)
         writer.barrier()
-        sums.update(lambda row, _, total: total * factors.at(row))
-        writer.barrier()
+
+        def finish(row: Size, column: Size, value: Expr, lane: Axis) -> None:
+            if self.attention.causal:
+                self._mend(writer, operands, (*batch, row, column), value, lane)
+            store((*batch, row, column), value, lane)
+
+        shape = length, v.shape[-1]
         sums.drain(
-            arena.view(0, float32, "results"),
-            (first, 0),
-            (length, v.shape[-1]),
-            lambda row, column, value, lane: store((*batch, row, column), value, lane),
-            store.is_transposed(),
+            arena.view(0, float32, "results"), (first, 0), shape, finish, store.is_transposed()
         )
 
+    def _sees(self, query: Size, key: Size) -> Expr:
+        return op("le", key, query) if self.attention.causal else TRUE
 
-class _Rows:
-    """The running softmax. A few adjacent threads share each row of a tile of scores."""
+    def _score(
+        self,
+        products: Sums,
+        bias: Field | None,
+        batch: Sequence[Size],
+        corner: tuple[Size, Size],
+        shape: tuple[Size, Size],
+    ) -> None:
+        """Turn a tile of products into scores. Most tiles lie clear of the masks."""
+        body, unmasked = products.writer.body, replace(self.attention, causal=False)
+        if (given := bias) is not None:
+            whole_tiles = (*bias.shape[:-1], ceil_div(shape[1], self.keys) * self.keys)
+            bias = Field.of(
+                whole_tiles, lambda *at: guarded(given.at(*at), op("lt", at[-1], shape[1]))
+            )
+        for each in products.each():
+            query, key = smaller(corner[0] + each.row, shape[0] - 1), corner[1] + each.column
+            body.store(each.value, unmasked.score(each.value, bias, (*batch, query, key)))
 
-    def __init__(self, writer: Writer, queries: int, keys: int, factors: Pointer) -> None:
-        size = writer.threads // queries
-        self.writer, self.group = writer, Group(size, writer.thread % size)
-        self.row, self._share, self._factors = writer.thread // size, keys // size, factors
-        self.peak = writer.body.variable(const(-math.inf, float32), "peak")
-        self.total = writer.body.variable(const(0, float32), "total")
+        def is_open(query: Size, key: Size) -> Expr:
+            return op("lt", key, shape[1]) & self._sees(query, key)
 
-    def weigh(self, score: Callable[[Size, Size], Expr], weights: Pointer, panels: Panels) -> None:
-        """Take in a tile of scores. Write its weights, and the factor for the earlier sums."""
-        writer, body, lane = self.writer, self.writer.body, wide.lanes(wide.WIDTH)
-        held = body.array(float32, self._share, "held")
-        highest, added = body.variable(self.peak, "highest"), body.variable(_ZERO, "added")
+        if (is_masked := ~is_open(corner[0], corner[1] + self.keys - 1)) is not FALSE:
+            with body.when(is_masked):
+                for each in products.each():
+                    counts = is_open(corner[0] + each.row, corner[1] + each.column)
+                    body.store(each.value, select(counts, each.value, -math.inf))
 
-        def column(part: Size) -> Size:
-            return (part * self.group.size + self.group.member) * wide.WIDTH
+    def _mend(
+        self, writer: Writer, operands: Sequence[Field], at: Sequence[Size], value: Expr, lane: Axis
+    ) -> None:
+        """A weight of zero does not hide a NaN or an infinity among the later values of a tile.
 
-        with body.loop(self._share // wide.WIDTH, "unrolled", "part") as part:
-            wide.store(body, held.at(part * wide.WIDTH + lane), score(column(part), lane), lane)
-            for n in range(wide.WIDTH):
-                body.assign(highest, op("max", highest, held.at(part * wide.WIDTH + n)))
-        peak = body.let(gather(writer, "max", highest, self.group), "peak")
-        with body.loop(self._share // wide.WIDTH, "unrolled", "part") as part:
-            for n in range(wide.WIDTH):
-                weight = held.at(part * wide.WIDTH + n)
-                body.store(weight, op("exp", weight - _finite(peak)))
-                body.assign(added, added + weight)
-            start = panels.offset(self.row, column(part) // panels.chunk)
-            target = weights.at(start + column(part) % panels.chunk + lane)
-            value = cast(held.at(part * wide.WIDTH + lane), weights.dtype)
-            wide.store(body, target, rounded(panels.instruction, value), lane)
-        factor = body.let(op("exp", self.peak - _finite(peak)), "factor")
-        body.assign(self.total, self.total * factor + gather(writer, "add", added, self.group))
-        body.assign(self.peak, peak)
-        self.publish(factor)
+        The few results that such a one may have spoilt are computed again, term by term.
+        """
+        body, v, (*batch, query, f) = writer.body, operands[2], at
+        (later,), key_count = fresh_axes([max(self.queries, self.keys)]), v.shape[-2]
 
-    def publish(self, factor: Expr) -> None:
-        with self.writer.body.when(equal(self.group.member, 0)):
-            self.writer.body.store(self._factors.at(self.row), factor)
+        def value_of(key: Size) -> Expr:
+            return guarded(widen(v.at(*batch, key, f)), op("lt", key, key_count))
+
+        is_wild = select(op("abs", value_of(query + 1 + later)) < math.inf, const(0, float32), 1)
+        # Where the query's own value is NaN, so is the right result.
+        is_doubtful = op("ne", value, value) & equal(value_of(query), value_of(query))
+        are_numbers = all_of(equal(x, x) for x in wide.per_lane(body, value, lane))
+        with body.when(~are_numbers), body.loop(lane.extent, "rolled") as n:
+            place = substitute(value, {lane: n})
+            assert isinstance(place, Memlet)
+            with (
+                body.when(substitute(is_doubtful, {lane: n})),
+                body.when(substitute(reduce("max", [later], is_wild), {lane: n}) > 0),
+            ):
+                body.store(place, substitute(self.formula(*operands).at(*at), {lane: n}))
 
 
-_ZERO = const(0, float32)
+class _RunningSoftmax:
+    """For each of a thread's rows: the highest score so far, and its part of the total weight."""
+
+    def __init__(self, sums: Sums) -> None:
+        self.body, self.sums = sums.writer.body, sums
+        self._peaks, self._totals = self._for_each_row("peaks"), self._for_each_row("totals")
+        with self._rows() as n:
+            self.body.store(self._peaks.at(n), const(-math.inf, float32))
+            self.body.store(self._totals.at(n), const(0, float32))
+
+    def weigh(self, scores: Sums) -> None:
+        """Turn a tile of scores into weights, and scale the earlier sums to suit them."""
+        body, peaks, totals = self.body, self._peaks, self._totals
+        bases, factors = self._for_each_row("bases"), self._for_each_row("factors")
+        with self._rows() as n:
+            body.store(bases.at(n), peaks.at(n))
+        for each in scores.each():
+            body.store(bases.at(each.own_row), _larger(bases.at(each.own_row), each.value))
+        with self._rows() as n:
+            peak = scores.along_row(_larger, bases.at(n))
+            body.store(bases.at(n), _finite(peak))
+            body.store(factors.at(n), _exp(peaks.at(n) - bases.at(n)))
+            body.store(totals.at(n), totals.at(n) * factors.at(n))
+            body.store(peaks.at(n), peak)
+        for each in scores.each():
+            body.store(each.value, _exp(each.value - bases.at(each.own_row)))
+            body.store(totals.at(each.own_row), totals.at(each.own_row) + each.value)
+        self._scale(factors)
+
+    def normalise(self, attention: Attention) -> None:
+        with self._rows() as n:
+            total = self.sums.along_row(partial(op, "add"), self._totals.at(n))
+            self.body.store(self._totals.at(n), attention.share(self._peaks.at(n), total))
+        self._scale(self._totals)
+
+    def _scale(self, factors: Pointer) -> None:
+        for each in self.sums.each():
+            self.body.store(each.value, each.value * factors.at(each.own_row))
+
+    def _for_each_row(self, name: str) -> Pointer:
+        return self.body.array(float32, self.sums.own_rows, name)
+
+    def _rows(self) -> AbstractContextManager[Size]:
+        return self.body.loop(self.sums.own_rows, "unrolled", "row")
+
+
+def _staged(weights: Sums, panel: Panel) -> Panel:
+    for row, column, value, _ in weights.each():
+        target = panel.address(row, column // panel.chunk).at(column % panel.chunk)
+        weights.writer.body.store(target, rounded(panel.instruction, cast(value, target.dtype)))
+    return panel
+
+
+def _larger(a: Expr, b: Expr) -> Expr:
+    """It may drop a NaN. That score's weight is NaN all the same, and so is the row's result."""
+    return intrinsic("docc_quick_max", a, b, dtype=float32)
+
+
+def _exp(x: Expr) -> Expr:
+    return intrinsic("docc_quick_exp", x, dtype=float32)
 
 
 def _within(x: Field, batch: Sequence[Size]) -> Callable[..., Expr]:

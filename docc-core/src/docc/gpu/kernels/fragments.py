@@ -1,13 +1,12 @@
 """The operands of a matrix instruction, in shared memory and in a lane's registers.
 
-Both operands lie in shared memory as lines along the depth, cut into chunks of 16 bytes. In one
-round, a warp reads as many chunks of a line as it has lanes that share the line. That feeds a few
-instructions, one step each.
+An operand is lines along the depth, cut into chunks of 16 bytes. In one round, a warp reads as many
+chunks of a line as it has lanes that share the line. That feeds a few instructions, one step each.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from docc.codegen.body import Body
 from docc.codegen.loops import Pointer
@@ -16,7 +15,7 @@ from docc.sdfg.scalar import Expr
 from docc.sdfg.symbolic import Size, hint
 
 CHUNKS = 4
-"""In a panel's line: the most lanes that share one."""
+"""The most lanes that share a line. A row of a panel has a multiple of this many chunks."""
 
 
 def _depths(instruction: MatrixInstruction) -> list[int]:
@@ -37,37 +36,38 @@ def panel_depth(instruction: MatrixInstruction) -> int:
 
 
 @dataclass(frozen=True)
-class Panels:
-    """An operand in shared memory: [panel, line, chunk, element]."""
+class Panel:
+    """An operand in shared memory. Its rows are its lines, or if it `is_turned`, its depths."""
 
     instruction: MatrixInstruction
+    start: Pointer
     lines: int
-    count: int
+    depth: int
+    is_turned: bool = False
 
     @property
     def chunk(self) -> int:
         return VECTOR_BYTES // self.instruction.dtype.bytes
 
     @property
-    def pitch(self) -> int:
-        """In chunks. Eight lanes are served together, and should meet in no bank.
+    def shape(self) -> tuple[int, int]:
+        """The rows, and the chunks of each."""
+        rows, length = (self.depth, self.lines) if self.is_turned else (self.lines, self.depth)
+        return rows, length // self.chunk
 
-        They do not if they read two whole lines. If they read eight, an odd pitch keeps them apart.
+    def moved(self, elements: Size) -> Panel:
+        return replace(self, start=self.start.moved(elements))
+
+    def address(self, row: Size, chunk: Size) -> Pointer:
+        """Eight chunks cover all banks once, and eight lanes are served together.
+
+        Those take either neighbouring chunks, or the same chunk of eight rows. So each row rotates
+        its chunks by another amount, which keeps the lanes apart without any padding.
         """
-        lines = {self.instruction.b(lane)[0][0] for lane in range(8)}
-        return CHUNKS + (len(lines) > 2 or self.instruction.loads_fragments)
-
-    @property
-    def bytes(self) -> int:
-        return self.count * self._panel * VECTOR_BYTES
-
-    @property
-    def _panel(self) -> int:
-        # The gap does the same for lanes that write one line of two panels.
-        return self.lines * self.pitch + CHUNKS
-
-    def offset(self, line: Size, chunk: Size) -> Size:
-        return (chunk // CHUNKS * self._panel + line * self.pitch + chunk % CHUNKS) * self.chunk
+        chunks = self.shape[1]
+        ring = CHUNKS if chunks % 8 else 8
+        rotated = chunk // ring * ring + (chunk + row // (8 // ring)) % ring
+        return self.start.moved((row * chunks + rotated) * self.chunk)
 
 
 class Fragments:
@@ -77,24 +77,24 @@ class Fragments:
     than the layout says, but in the same order for both operands, which is all that a sum needs.
     """
 
-    def __init__(self, body: Body, panels: Panels, layout: Layout, lane: Size, count: int) -> None:
-        self.body, self.panels, self.layout, self.lane = body, panels, layout, lane
-        instruction = panels.instruction
+    def __init__(self, body: Body, panel: Panel, layout: Layout, lane: Size, count: int) -> None:
+        self.body, self.panel, self.layout, self.lane = body, panel, layout, lane
+        instruction = panel.instruction
         self.width = VECTOR_BYTES // instruction.register.bytes
         self.size = len(layout(0)) * steps_in_round(instruction)
         self.held = body.array(instruction.register, count * self.size, "fragments")
 
-    def read(self, n: Size, source: Pointer, line: Size, chunk: Size) -> None:
+    def read(self, n: Size, line: Size, chunk: Size) -> None:
         """Those of instruction `n`, which starts at this line and this chunk."""
-        instruction = self.panels.instruction
+        instruction = self.panel.instruction
         if sharers(instruction) > 1:
             chunk = chunk + self.layout(self.lane)[0][1] // len(_depths(instruction))
         for m, own in enumerate(self._lines):
-            value = source.at(self.panels.offset(line + own, chunk), self.panels.chunk)
+            value = self.panel.address(line + own, chunk).at(0, self.panel.chunk)
             self.body.store(self.held.at(n * self.size + m * self.width, self.width), value)
 
     def registers(self, n: Size, step: Size) -> list[Expr]:
-        depths = _depths(self.panels.instruction)
+        depths = _depths(self.panel.instruction)
         start = n * self.size + step * len(depths)
         return [
             self.held.at(start + self._lines.index(line) * self.width + depths.index(hint(k)))
@@ -109,8 +109,8 @@ class Fragments:
 class LoadedFragments(Fragments):
     """For hardware that deals chunks out to the lanes itself, four registers at a time."""
 
-    def read(self, n: Size, source: Pointer, line: Size, chunk: Size) -> None:
-        instruction = self.panels.instruction
+    def read(self, n: Size, line: Size, chunk: Size) -> None:
+        instruction = self.panel.instruction
         corners = [
             (first, (step * instruction.depth + k) // self.width)
             for step in range(steps_in_round(instruction))
@@ -123,8 +123,16 @@ class LoadedFragments(Fragments):
                 a + low * (b - a) + high * (c - a)
                 for a, b, c in zip(*corners[at : at + 3], strict=True)
             )
-            address = source.moved(self.panels.offset(line + down + self.lane % 8, chunk + along))
-            self.body.call("docc_load_fragments", self.held.moved(n * self.size + at), address)
+            if self.panel.is_turned:
+                name, row, column = (
+                    "docc_load_turned_fragments",
+                    (chunk + along) * 8,
+                    (line + down) // 8,
+                )
+            else:
+                name, row, column = "docc_load_fragments", line + down, chunk + along
+            address = self.panel.address(row + self.lane % 8, column)
+            self.body.call(name, self.held.moved(n * self.size + at), address)
 
     def registers(self, n: Size, step: Size) -> list[Expr]:
         count = len(self.layout(0))

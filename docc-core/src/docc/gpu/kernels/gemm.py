@@ -1,24 +1,25 @@
 """The tiled matrix product. It does convolution too: a window of the image is a row of `a`.
 
-Each block computes one tile, in steps along the depth. Shared memory holds two steps:
+Each block computes one tile, in steps along the depth. Shared memory holds a ring of a few stages:
 
-    fetch step 0
+    fetch the first steps, into all stages but one
     for each step:
-      start to load the next step into registers
-      multiply this one
-      store the next one in the other half
-      barrier
+      wait for its stage, and for the block to be done with the one before
+      start to fetch a later step into that one
+      multiply
     drain the sums through the epilogue
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from docc.gpu.hardware import MatrixInstruction
-from docc.gpu.kernels.fragments import Panels, panel_depth
-from docc.gpu.kernels.tiles import Arena, BlockTile, Fetch, Sums
+from docc.gpu.kernels.fetching import Fetch, arrive, end_group
+from docc.gpu.kernels.fragments import Panel
+from docc.gpu.kernels.tiles import Arena, BlockTile, Sums
 from docc.gpu.kernels.writer import MatrixOperation, Result, WideStore, Writer
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
@@ -32,21 +33,14 @@ class TiledMatmul(MatrixOperation):
 
     instruction: MatrixInstruction
     tile: BlockTile
-    panels: int
-    """In one step."""
-
-    @property
-    def depth(self) -> int:
-        return self.panels * panel_depth(self.instruction)
-
-    @property
-    def operands(self) -> list[Panels]:
-        lines = self.tile.rows, self.tile.columns
-        return [Panels(self.instruction, count, self.panels) for count in lines]
+    depth: int
+    """Of one step: a multiple of `panel_depth`."""
+    stages: int = 2
 
     @property
     def shared_bytes(self) -> int:
-        staged = 2 * sum(panels.bytes for panels in self.operands)
+        lines = self.stages * (self.tile.rows + self.tile.columns)
+        staged = lines * self.depth * self.instruction.dtype.bytes
         return max(staged, self.tile.drained_bytes(self.instruction.dtype.arithmetic))
 
     def formula(self, *operands: Field) -> Field:
@@ -77,36 +71,37 @@ class TiledMatmul(MatrixOperation):
         *batch, down, across = writer.indices(block, grid)
         corner = down * tile.rows, across * tile.columns
 
-        def fetch(matrix: Field, panels: Panels, first: Size) -> Fetch:
-            plane = Field.of(matrix.shape[-2:], lambda *at: matrix.at(*batch, *at))
-            return Fetch(writer, panels, plane, lambda step: (first, step * self.depth), steps)
+        arena, stage = Arena(writer, self.shared_bytes), (tile.rows + tile.columns) * self.depth
+        ring = arena.view(0, self.instruction.dtype, "ring")
 
-        a_panels, b_panels = self.operands
-        dtype, arena = self.instruction.dtype, Arena(writer, self.shared_bytes)
-        staged = arena.view(0, dtype, "a"), arena.view(a_panels.bytes, dtype, "b")
-        half = (a_panels.bytes + b_panels.bytes) // dtype.bytes
-        fetches = fetch(a, a_panels, corner[0]), fetch(b, b_panels, corner[1])
+        def fetch(matrix: Field, first: Size, lines: int, start: int) -> Fetch:
+            plane = Field.of(matrix.shape[-2:], lambda *at: matrix.at(*batch, *at))
+            panel = Panel(self.instruction, ring.moved(start * self.depth), lines, self.depth)
+            return Fetch(writer, panel, plane, lambda step: (first, step * self.depth), steps)
+
+        fetches = fetch(a, corner[0], tile.rows, 0), fetch(b, corner[1], tile.columns, tile.rows)
         sums = Sums(writer, self.instruction, tile)
 
-        def load(step: Size) -> None:
-            for operand in fetches:
-                operand.load(step)
+        @contextmanager
+        def fetching(step: Size) -> Iterator[None]:
+            shift = step % self.stages * stage
+            with body.when(op("lt", step, steps)):
+                known = body.size(step, steps, "next")
+                for operand in fetches:
+                    operand.start(known, shift)
+            end_group(writer)
+            yield
+            with body.when(op("lt", step, steps)):
+                for operand in fetches:
+                    operand.finish(shift)
 
-        def stage(step: Size) -> None:
-            for operand, target in zip(fetches, staged, strict=True):
-                operand.store(target.moved(step % 2 * half))
-
-        load(0)
-        stage(0)
-        writer.barrier()
+        with body.loop(self.stages - 1, "unrolled", "first") as step, fetching(step):
+            pass
         with body.loop(steps, "rolled", "step") as step:
-            with body.when(op("lt", step + 1, steps)):
-                load(body.size(step + 1, steps, "next"))
-            a_now, b_now = (pointer.moved(step % 2 * half) for pointer in staged)
-            sums.multiply(a_now, a_panels, b_now, b_panels)
-            with body.when(op("lt", step + 1, steps)):
-                stage(step + 1)
-            writer.barrier()
+            arrive(writer, but=self.stages - 2)
+            with fetching(step + self.stages - 1):
+                sums.multiply(*(x.panel.moved(step % self.stages * stage) for x in fetches))
+        writer.barrier()
         sums.drain(
             arena.view(0, sums.dtype, "results"),
             corner,

@@ -44,7 +44,7 @@ def write_map(writer: Writer, node: Map) -> None:
 
 def _write_elements(writer: Writer, node: Map) -> None:
     *outer, inner = node.axes
-    lane = wide.lanes_along(inner.extent, inner, node.target)
+    lane = wide.lanes_along(inner.extent, inner, node.target, node.value)
     shape = [*(axis.extent for axis in outer), inner.extent // lane.extent]
     (*at, last), group = writer.launch_groups(shape, 1, THREADS)
     placed = node.over((), [*at, last * lane.extent + wide.as_index(lane)])
@@ -67,7 +67,7 @@ def _write_rows(
     target, value = substitute(node.target, row), substitute(node.value, row)
     value = _without_stages(value, lambda stage: reduce_in_group(writer, stage, group))
     *outer, inner = rest or [Axis("only", 1)]
-    lane = wide.lanes_along(inner.extent, inner, target)
+    lane = wide.lanes_along(inner.extent, inner, target, value)
     shape = [*(axis.extent for axis in outer), inner.extent // lane.extent]
     with writer.body.when(group.active), writer.spread(shape, group) as (*place, last):
         values = dict(zip(outer, place, strict=True))

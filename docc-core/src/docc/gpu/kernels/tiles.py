@@ -1,31 +1,25 @@
-"""The three steps of a matrix product in one block: fetch, multiply and drain."""
+"""A tile of a matrix product in one block: its sums, how they grow, and how they leave."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
-from docc.codegen.loops import Pointer
+from docc.codegen.loops import Pointer, address_of, intrinsic
 from docc.gpu.hardware import SHARED_BYTES, MatrixInstruction
 from docc.gpu.kernels import wide
-from docc.gpu.kernels.fragments import (
-    CHUNKS,
-    Fragments,
-    LoadedFragments,
-    Panels,
-    sharers,
-    steps_in_round,
-)
+from docc.gpu.kernels.fragments import Fragments, LoadedFragments, Panel, sharers, steps_in_round
 from docc.gpu.kernels.writer import Group, Writer
 from docc.sdfg.dtypes import DType, uint32
-from docc.sdfg.nodes import Field
-from docc.sdfg.reindex import recombined, stride
-from docc.sdfg.scalar import Expr, Op, cast, const, guarded, memlets, op
-from docc.sdfg.symbolic import Axis, Division, Extreme, Size, smaller, span
-from docc.sdfg.terms import Term, Visit, free, rewrite, substitute
+from docc.sdfg.scalar import Expr, Memlet, cast, const, op
+from docc.sdfg.symbolic import Axis, Size
 
 _LONGEST_UNROLLED = 256
 """In instructions. More would not stay in the instruction cache."""
+_ROW_GAP, _COLUMN_GAP = 8, 4
+"""With these after each row of sums, or each column, a warp's stores meet in no bank."""
 
 
 class Arena:
@@ -40,83 +34,6 @@ class Arena:
         return self._body.pointer(self._words.moved(start // uint32.bytes), dtype, name)
 
 
-class Fetch:
-    """Moves windows of a matrix [line, depth] through registers into panels.
-
-    The window of a step starts at `corner(step)`. Past the matrix's depth it holds zeros. Past the
-    last line it repeats that one, for results that nobody will store.
-    """
-
-    def __init__(
-        self,
-        writer: Writer,
-        panels: Panels,
-        matrix: Field,
-        corner: Callable[[Size], tuple[Size, Size]],
-        steps: Size,
-    ) -> None:
-        self.writer, self.panels, self._step = writer, panels, Axis("step", steps)
-        self._lane, chunks = wide.lanes(panels.chunk), panels.count * CHUNKS
-        (lines, depth), (first, start) = matrix.shape, corner(self._step)
-        along = _is_along_depth(matrix)
-        self._parts: list[tuple[Expr, Size, Expr]] = []
-        for base in range(0, panels.lines * chunks, writer.threads):
-            item = base + writer.thread
-            inner = chunks if along else panels.lines
-            line, chunk = (item // inner, item % inner)[:: 1 if along else -1]
-            k = start + chunk * panels.chunk
-            inside = op("lt", k if depth % panels.chunk == 0 else k + self._lane, depth)
-            value = recombined(matrix.at(smaller(first + line, lines - 1), k + self._lane))
-            value = cast(guarded(self._with_steady_parts(value), inside), panels.instruction.dtype)
-            wanted = op("lt", item, panels.lines * chunks)
-            self._parts.append((wanted, panels.offset(line, chunk), value))
-        self._held = writer.body.array(
-            panels.instruction.dtype, len(self._parts) * panels.chunk, "held"
-        )
-
-    def load(self, step: Size) -> None:
-        body, chunk = self.writer.body, self.panels.chunk
-        for n, (wanted, _, value) in enumerate(self._parts):
-            with body.when(wanted):
-                vector = wide.as_vector(body, substitute(value, {self._step: step}), self._lane)
-                body.store(self._held.at(n * chunk, chunk), vector)
-
-    def store(self, target: Pointer) -> None:
-        """Separate from `load`, so that other work can run while the loads are under way."""
-        body, lane = self.writer.body, self._lane
-        for n, (wanted, offset, _) in enumerate(self._parts):
-            value = rounded(self.panels.instruction, self._held.at(n * lane.extent + lane))
-            with body.when(wanted):
-                wide.store(body, target.at(offset + lane), value, lane)
-
-    def _with_steady_parts(self, value: Expr) -> Expr:
-        """Do the divisions that are the same for every step now, and once."""
-        moving = self._step, self._lane
-
-        def rule(term: Term, visit: Visit) -> Size | None:
-            if isinstance(term, Division | Extreme) and term.free.isdisjoint(moving):
-                highest = term.limits()[1]
-                if highest is not None and span(term)[0] >= 0 and term.varies:
-                    return self.writer.body.size(term, highest + 1, "at")
-            return None
-
-        return rewrite(value, rule)
-
-
-def rounded(instruction: MatrixInstruction, value: Expr) -> Expr:
-    return Op(instruction.rounding, (value,), value.dtype) if instruction.rounding else value
-
-
-def _is_along_depth(matrix: Field) -> bool:
-    """Whether neighbouring chunks of a line lie closer in memory than neighbouring lines."""
-    for access in memlets(matrix.value):
-        (offset,) = access.indices
-        if all(axis in free(offset) for axis in matrix.axes):
-            across, along = (stride(offset, axis) for axis in matrix.axes)
-            return along <= across
-    return True
-
-
 @dataclass(frozen=True)
 class BlockTile:
     """The results of one block, and how many warps share its rows and its columns."""
@@ -127,10 +44,21 @@ class BlockTile:
 
     def passes(self, dtype: DType) -> int:
         """`Sums.drain` takes the rows of one warp at a time if all of them do not fit."""
-        return 1 if self.rows * (self.columns + 8) * dtype.bytes <= SHARED_BYTES else self.warps[0]
+        return 1 if self._padded(self.rows) * dtype.bytes <= SHARED_BYTES else self.warps[0]
 
     def drained_bytes(self, dtype: DType) -> int:
-        return self.rows // self.passes(dtype) * (self.columns + 8) * dtype.bytes
+        return self._padded(self.rows // self.passes(dtype)) * dtype.bytes
+
+    def _padded(self, rows: int) -> int:
+        return max(rows * (self.columns + _ROW_GAP), (rows + _COLUMN_GAP) * self.columns)
+
+
+class Sum(NamedTuple):
+    row: Size
+    column: Size
+    value: Memlet
+    own_row: Size
+    """Which it is of the `own_rows` that this thread has sums of."""
 
 
 class Sums:
@@ -144,46 +72,62 @@ class Sums:
         self._corner = self._band * height, warp % tile.warps[1] * width
         self._down, self._across = height // instruction.rows, width // instruction.columns
         self._places = instruction.c(self._lane)
-        self.dtype = instruction.dtype.arithmetic
+        self._rows = list(dict.fromkeys(row for row, _ in self._places))
+        self.dtype, self.own_rows = instruction.dtype.arithmetic, self._down * len(self._rows)
         count = self._down * self._across * len(self._places)
         self._sums = writer.body.array(self.dtype, count, "sums")
         with writer.body.loop(count, "unrolled") as n:
             writer.body.store(self._sums.at(n), const(0, self.dtype))
 
-    def multiply(self, a: Pointer, a_panels: Panels, b: Pointer, b_panels: Panels) -> None:
-        """Add the product of two operands in shared memory."""
+    def multiply(self, a: Panel | Sums, b: Panel) -> None:
+        """Add a product. `a` may be the sums of another, if the instruction `takes_its_sums`."""
         body, instruction, lane = self.writer.body, self.instruction, self._lane
         kind = LoadedFragments if instruction.loads_fragments else Fragments
-        rounds, steps = a_panels.count * CHUNKS // sharers(instruction), steps_in_round(instruction)
-        is_long = rounds * steps * self._down * self._across > _LONGEST_UNROLLED
+        rounds, steps = b.depth // b.chunk // sharers(instruction), steps_in_round(instruction)
+        count = rounds * steps * self._down * self._across
+        is_long = isinstance(a, Panel) and count > _LONGEST_UNROLLED
 
         with body.loop(rounds, "rolled" if is_long else "unrolled", "round") as turn:
             chunk = turn * sharers(instruction)
-            columns = kind(body, b_panels, instruction.b, lane, self._across)
+            columns = kind(body, b, instruction.b, lane, self._across)
             with body.loop(self._across, "unrolled", "across") as j:
-                columns.read(j, b, self._corner[1] + j * instruction.columns, chunk)
+                columns.read(j, self._corner[1] + j * instruction.columns, chunk)
             with body.loop(self._down, "unrolled", "down") as i:
-                rows = kind(body, a_panels, instruction.a, lane, 1)
-                rows.read(0, a, self._corner[0] + i * instruction.rows, chunk)
-                with (
-                    body.loop(steps, "unrolled", "part") as step,
-                    body.loop(self._across, "unrolled", "across") as j,
-                ):
-                    operands = [*rows.registers(0, step), *columns.registers(j, step)]
-                    self._issue(self._of(i, j), operands)
+                if isinstance(a, Panel):
+                    rows = kind(body, a, instruction.a, lane, 1)
+                    rows.read(0, self._corner[0] + i * instruction.rows, chunk)
+                    registers = partial(rows.registers, 0)
+                else:
+                    registers = partial(a._as_operand, i, turn * steps)
+                with body.loop(steps, "unrolled", "part") as step:
+                    own = registers(step)
+                    with body.loop(self._across, "unrolled", "across") as j:
+                        self._issue(self._of(i, j), [*own, *columns.registers(j, step)])
 
-    def update(self, change: Callable[[Size, Size, Expr], Expr | None]) -> None:
-        """Call `change(row, column, sum)` for this thread's sums. What it gives replaces them."""
+    def each(self) -> Iterator[Sum]:
+        """This thread's sums, within loops that are open while the caller writes code for them."""
         body, instruction = self.writer.body, self.instruction
         with (
             body.loop(self._down, "unrolled", "down") as i,
             body.loop(self._across, "unrolled", "across") as j,
         ):
             for n, (row, column) in enumerate(self._places):
-                row = self._corner[0] + i * instruction.rows + row
-                column = self._corner[1] + j * instruction.columns + column
-                if (changed := change(row, column, self._of(i, j).at(n))) is not None:
-                    body.store(self._of(i, j).at(n), changed)
+                yield Sum(
+                    self._corner[0] + i * instruction.rows + row,
+                    self._corner[1] + j * instruction.columns + column,
+                    self._of(i, j).at(n),
+                    i * len(self._rows) + self._rows.index(row),
+                )
+
+    def along_row(self, combine: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
+        """Combine the values of the lanes that share a row. No other warp may have sums of it."""
+        assert self.tile.warps[1] == 1
+        writer, layout = self.writer, self.instruction.c
+        total = writer.body.variable(value, "total")
+        for bit in range(writer.gpu.warp.bit_length() - 1):
+            if layout(1 << bit)[0][0] == layout(0)[0][0]:
+                writer.body.assign(total, combine(total, writer.shuffle(total, 1 << bit)))
+        return total
 
     def drain(
         self,
@@ -200,16 +144,15 @@ class Sums:
         """
         writer, body, tile = self.writer, self.writer.body, self.tile
         passes = tile.passes(self.dtype)
-        height, pitch = tile.rows // passes, tile.columns + (1 if transposed else 8)
+        height = tile.rows // passes
+        down, across = (1, height + _COLUMN_GAP) if transposed else (tile.columns + _ROW_GAP, 1)
         is_wide = not transposed and shape[1] % wide.WIDTH == 0
         lane = wide.lanes(wide.WIDTH if is_wide else 1)
         order = -1 if transposed else 1
         walk = (height, tile.columns // lane.extent)[::order]
         with body.loop(passes, "rolled", "pass") as turn:
             with body.when(op("eq", self._band if passes > 1 else 0, turn)):
-                self.update(
-                    lambda r, c, x: body.store(space.at((r - turn * height) * pitch + c), x)
-                )
+                self._put(space.moved(-turn * height * down), down, across)
             writer.barrier()
             with writer.spread(walk, Group(writer.threads, writer.thread), "rolled") as at:
                 r, c = at[::order]
@@ -219,11 +162,29 @@ class Sums:
                     row = body.size(row, shape[0], "row")
                     column = body.size(column // lane.extent, shape[1] // lane.extent, "column")
                     within = wide.as_index(lane)
-                    store(
-                        row, column * lane.extent + within, space.at(r * pitch + c + within), lane
-                    )
+                    value = space.at(r * down + (c + within) * across)
+                    store(row, column * lane.extent + within, value, lane)
             if passes > 1:
                 writer.barrier()
+
+    def _put(self, space: Pointer, down: int, across: int) -> None:
+        """Two at once where a lane has neighbours."""
+        first, *others = (row * down + column * across for row, column in self.instruction.c(0))
+        width = 2 if others and others[0] == first + 1 else 1
+        for n, each in enumerate(self.each()):
+            if n % width == 0:
+                target = space.at(each.row * down + each.column * across, width)
+                self.writer.body.store(target, address_of(each.value).at(0, width))
+
+    def _as_operand(self, i: Size, first: Size, step: Size) -> list[Expr]:
+        count = len(self.instruction.a(0))
+        sums = self._of(i, 0).moved((first + step) * 2 * count)
+        halves = [cast(sums.at(n), self.instruction.dtype) for n in range(2 * count)]
+        words = (
+            intrinsic("docc_word_of", *halves[2 * n : 2 * n + 2], dtype=uint32)
+            for n in range(count)
+        )
+        return [self.writer.body.let(word, "pair") for word in words]
 
     def _of(self, i: Size, j: Size) -> Pointer:
         return self._sums.moved((i * self._across + j) * len(self._places))

@@ -19,7 +19,7 @@ from docc.sdfg.symbolic import Axis, Size, coefficient
 from docc.sdfg.terms import Term, Visit, rewrite, substitute
 
 WIDTH = 4
-"""The lanes of a map's thread: a whole vector of float32, and half a one of half precision."""
+"""The lanes of a whole vector of float32."""
 
 
 def lanes(count: int) -> Axis:
@@ -36,9 +36,11 @@ def count_of(lane: Axis) -> int:
 
 
 def lanes_along(extent: Size, axis: Axis, *roots: Expr) -> Axis:
-    """`WIDTH` lanes if they divide the extent and some access is contiguous, or else one."""
-    contiguous = any(coefficient(access.indices[0], axis) == 1 for access in memlets(*roots))
-    return lanes(WIDTH if contiguous and extent % WIDTH == 0 else 1)
+    """As many as fill a vector of the contiguous accesses and divide the extent, or else one."""
+    types = {x.dtype for x in memlets(*roots) if coefficient(x.indices[0], axis) == 1}
+    are_narrow = any(x.is_half for x in types) and all(x.bytes <= 2 for x in types)
+    widths = [2 * WIDTH, WIDTH] if are_narrow else [WIDTH] if types else []
+    return lanes(next((width for width in widths if extent % width == 0), 1))
 
 
 def per_lane(body: Body, value: Expr, lane: Axis) -> list[Expr]:
@@ -47,7 +49,7 @@ def per_lane(body: Body, value: Expr, lane: Axis) -> list[Expr]:
     def rule(term: Term, visit: Visit) -> Term | None:
         if lane not in term.free or isinstance(term, Reduce):
             return term
-        if isinstance(term, Memlet) and (vector := _widened(term, lane)) is not None:
+        if isinstance(term, Memlet) and (vector := widened(term, lane)) is not None:
             return Op("lane", (body.let(vector, "vector"), index(lane)), term.dtype)
         return None
 
@@ -56,8 +58,14 @@ def per_lane(body: Body, value: Expr, lane: Axis) -> list[Expr]:
 
 
 def as_vector(body: Body, value: Expr, lane: Axis) -> Expr:
-    if isinstance(value, Memlet) and (vector := _widened(value, lane)) is not None:
+    if (vector := widened(value, lane)) is not None:
         return vector
+    if (operation := _half_arithmetic(value)) is not None:
+        name, *operands = operation
+        vectors = (body.let(as_vector(body, x, lane), "vector") for x in operands)
+        return intrinsic(
+            f"docc_{name}_{value.dtype}s", *vectors, dtype=value.dtype.vector(count_of(lane))
+        )
     return packed(per_lane(body, value, lane))
 
 
@@ -67,14 +75,17 @@ def packed(values: Sequence[Expr]) -> Expr:
 
 
 def store(body: Body, target: Memlet, value: Expr, lane: Axis) -> None:
-    if (vector := _widened(target, lane)) is not None:
+    if (vector := widened(target, lane)) is not None:
         body.store(vector, as_vector(body, value, lane))
         return
     for n, element in enumerate(per_lane(body, value, lane)):
         body.store(substitute(target, {lane: n}), element)
 
 
-def _widened(access: Memlet, lane: Axis) -> Memlet | None:
+def widened(access: Expr, lane: Axis) -> Memlet | None:
+    """The one vector access that does it for all lanes, if there is one."""
+    if not isinstance(access, Memlet):
+        return None
     (offset,), count = access.indices, count_of(lane)
     if not _has_vector(access.dtype, count) or lane in access.guard.free:
         return None
@@ -83,9 +94,19 @@ def _widened(access: Memlet, lane: Axis) -> Memlet | None:
     return Memlet(access.container, (offset - lane,), access.dtype.vector(count), access.guard)
 
 
+def _half_arithmetic(value: Expr) -> tuple[str, Expr, Expr] | None:
+    """One operation on half-precision values rounds the same with or without float32 between."""
+    match value:
+        case Op("narrow" | "cast", (Op(name, (Op("cast", (a,)), Op("cast", (b,)))),)):
+            if name in _IN_PAIRS and value.dtype.is_half and a.dtype is b.dtype is value.dtype:
+                return name, a, b
+    return None
+
+
 def _has_vector(dtype: DType, count: int) -> bool:
     """Whether `docc_gpu.h` has the type."""
     return (dtype.is_float or dtype.bytes >= 4) and count > 1 and count * dtype.bytes in _SIZES
 
 
+_IN_PAIRS = "add", "sub", "mul"
 _SIZES = (VECTOR_BYTES // 2, VECTOR_BYTES)

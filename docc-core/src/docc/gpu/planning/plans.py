@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from docc.gpu.hardware import SHARED_BYTES, VECTOR_BYTES, Gpu, MatrixInstruction, Rounding
 from docc.gpu.kernels.attention import FusedAttention
+from docc.gpu.kernels.fetching import copies_ahead
 from docc.gpu.kernels.fragments import panel_depth
 from docc.gpu.kernels.gemm import TiledMatmul
 from docc.gpu.kernels.ordered import MergeSort, SegmentedScan
@@ -27,12 +28,15 @@ from docc.sdfg.strides import unflatten
 from docc.sdfg.symbolic import ceil_div, coefficient, hint, span, volume
 
 _SHAPES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64))
+_SCORE_SHAPES = ((128, 64), (64, 64), (64, 32), (32, 32), (32, 16))
 _LOAD_CYCLES = 600
 """From asking for a step's operands to having them."""
 _SHARED_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 128, 32, 12
 """What one processor gets while the others ask too."""
 _LAUNCH_CYCLES = 4000
 """For one more kernel in a graph, with the wait for the last blocks of the one before."""
+_SCORE_RATE = 16
+"""Scores that one processor turns into weights in a cycle."""
 _RESIDENT_BLOCKS = 2
 _OFFERED = 8
 """Plans for one product. Tuning compiles and times each."""
@@ -126,6 +130,8 @@ def _products(
 
 def tilings(gpu: Gpu, instruction: MatrixInstruction, depth: int) -> Iterator[TiledMatmul]:
     """Each shape of tile, with the deepest step that shared memory holds and the depth fills."""
+    # A third stage lets a copy take two steps. Loads into registers get only one anyway.
+    stages = 3 if copies_ahead(gpu, instruction) else 2
     for rows, columns in _SHAPES:
         # Few warps with large parts read shared memory least, but each sum takes a register.
         registers = rows * columns * instruction.dtype.arithmetic.bytes // 4
@@ -133,9 +139,10 @@ def tilings(gpu: Gpu, instruction: MatrixInstruction, depth: int) -> Iterator[Ti
         warps = (1, 4) if rows == 16 else (2, 4) if is_crowded else (2, 2)
         if registers > 128 * 128:
             continue
-        for panels in (4, 2, 1):
-            operation = TiledMatmul(instruction, BlockTile(rows, columns, warps), panels)
-            if (panels == 1 or operation.depth <= depth) and operation.shared_bytes <= SHARED_BYTES:
+        for units in (4, 2, 1):
+            tile, step = BlockTile(rows, columns, warps), units * panel_depth(instruction)
+            operation = TiledMatmul(instruction, tile, step, stages)
+            if (units == 1 or step <= depth) and operation.shared_bytes <= SHARED_BYTES:
                 yield operation
                 break
 
@@ -146,7 +153,8 @@ def _cycles(gpu: Gpu, operation: TiledMatmul, node: Library, splits: int) -> flo
     tiles = hint(volume([*batch, ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)]))
     waves = -(-tiles * splits // gpu.processors)
     steps = hint(ceil_div(node.operands[0].shape[-1], operation.depth * splits))
-    step = max(waves * _busy_cycles(operation), _LOAD_CYCLES * -(-waves // _RESIDENT_BLOCKS))
+    waiting = _LOAD_CYCLES / (operation.stages - 1) * -(-waves // _RESIDENT_BLOCKS)
+    step = max(waves * _busy_cycles(operation), waiting)
     results = tiles * splits * tile.rows * tile.columns * float32.bytes / gpu.processors
     writing = results / _MEMORY_BYTES_PER_CYCLE
     return steps * step + writing + (splits > 1) * (_LAUNCH_CYCLES + writing)
@@ -194,17 +202,35 @@ def _packed(graph: Graph, matrix: Field) -> Field:
 def _attention(
     node: Library, attention: Attention, gpu: Gpu, instruction: MatrixInstruction
 ) -> Iterator[Plan]:
-    q, _, v, *_ = node.operands
+    q, _, v, *bias = node.operands
     features = q.shape[-1], v.shape[-1]
     if not (isinstance(features[0], int) and isinstance(features[1], int)) or features[1] > 128:
         return
-    for queries, keys in ((64, 64), (32, 64), (32, 32)):
-        operation = FusedAttention(
-            attention, instruction, queries, keys, (features[0], features[1])
-        )
-        if operation.shared_bytes <= SHARED_BYTES and keys % panel_depth(instruction) == 0:
-            blocks = hint(volume(q.shape[:-2]) * ceil_div(q.shape[-2], queries))
-            products = queries * keys * (features[0] + features[1]) / instruction.rate
-            step = -(-blocks // gpu.processors) * products + 2 * _LOAD_CYCLES
-            cost = hint(ceil_div(v.shape[-2], keys)) * step
-            yield _in_place(f"fused {queries}x{keys}", node, operation, cost)
+    for operation in fusings(gpu, instruction, attention, (features[0], features[1]), bool(bias)):
+        queries, keys = operation.queries, operation.keys
+        blocks = hint(volume(q.shape[:-2]) * ceil_div(q.shape[-2], queries))
+        elements = keys * sum(operation.features)
+        # Each warp reads all keys and values.
+        reading = operation.warps * elements * instruction.dtype.bytes / _SHARED_BYTES_PER_CYCLE
+        busy = max(queries * elements / instruction.rate, reading) + queries * keys / _SCORE_RATE
+        step = -(-blocks // gpu.processors) * busy + 2 * _LOAD_CYCLES
+        cost = hint(ceil_div(v.shape[-2], keys)) * step
+        yield _in_place(f"fused {queries}x{keys}", node, operation, cost)
+
+
+def fusings(
+    gpu: Gpu,
+    instruction: MatrixInstruction,
+    attention: Attention,
+    features: tuple[int, int],
+    has_bias: bool = False,
+) -> Iterator[FusedAttention]:
+    """Each shape of tile that fits in shared memory, with sums, scores and bias in registers."""
+    # What is left of a thread's 255 beside the operands, which plain products need most of.
+    room = 128 if instruction.takes_its_sums else 64 if instruction.is_plain else 80
+    for queries, keys in _SCORE_SHAPES:
+        operation = FusedAttention(attention, instruction, queries, keys, features)
+        row = operation.result_tile.columns + keys * (1 + has_bias)
+        fits = queries * row <= room * operation.warps * gpu.warp
+        if fits and operation.shared_bytes <= SHARED_BYTES and keys % panel_depth(instruction) == 0:
+            yield operation

@@ -38,8 +38,8 @@ class Panel(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("calls", "launches", "graph_launches", "graphs", "captures", "other_launches"),
-            *("waits", "matrix_products", "bytes_in", "bytes_out", "allocations"),
-            *("failing_call", "has_wrong_matrices"),
+            *("waits", "matrix_products", "bank_conflicts", "bytes_in", "bytes_out", "allocations"),
+            *("failing_call", "counts_conflicts", "has_wrong_matrices"),
         )
     )
 

@@ -37,9 +37,11 @@ typedef struct {
   int64_t other_launches;  /* Of kernels that docc has not built. They do nothing. */
   int64_t waits;           /* Times that the host has waited for the device. */
   int64_t matrix_products; /* Instructions that warps have run. */
+  int64_t bank_conflicts;  /* Accesses of a lane that wait for another word in their bank. */
   int64_t bytes_in, bytes_out;
   int64_t allocations;        /* That are not freed. */
   int64_t failing_call;       /* The call with this number, counted from 1, fails. */
+  int64_t counts_conflicts;   /* That takes time. */
   int64_t has_wrong_matrices; /* Matrix instructions put their results in the wrong lanes. */
 } docc_emulator_panel;
 #endif

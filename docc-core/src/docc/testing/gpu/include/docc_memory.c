@@ -111,25 +111,28 @@ typedef struct {
 typedef struct {
   uint64_t written, read;
   uint16_t writer, reader;
+  uint8_t written_bytes; /* A bit for each. Threads may write different bytes of a word. */
 } history;
 
 static struct {
   const kernel *kernel;
   unsigned block, thread;
-  uint64_t epoch, first_epoch;
+  uint64_t epoch, first_epoch, stretch; /* In a stretch, each lane of one warp runs once. */
   region stacks, recent;
   history words[MOST_SHARED_BYTES / BANK + MOST_SHARED_ARRAYS];
 } running;
 
 static _Noreturn void stop_kernel(const char *format, ...);
 
-static void touch_shared(history *word, bool writes) {
-  if (word->written == running.epoch && word->writer != running.thread)
+static void touch_shared(history *word, unsigned bytes, bool writes) {
+  bool is_others = word->written == running.epoch && word->writer != running.thread;
+  if (is_others && word->written_bytes & bytes)
     stop_kernel("races with the write of thread %d to shared memory", word->writer);
   if (writes) {
     if (word->read == running.epoch && word->reader != running.thread)
       stop_kernel("writes shared memory that another thread reads before the next barrier");
-    word->written = running.epoch, word->writer = running.thread;
+    word->written_bytes = bytes | (word->written == running.epoch ? word->written_bytes : 0);
+    word->written = running.epoch, word->writer = is_others ? SEVERAL : running.thread;
   } else {
     if (word->written < running.first_epoch) stop_kernel("reads shared memory that nobody wrote");
     word->reader = word->read == running.epoch && word->reader != running.thread ? SEVERAL : running.thread;
@@ -137,7 +140,46 @@ static void touch_shared(history *word, bool writes) {
   }
 }
 
-static void touch(const void *address, size_t bytes, size_t alignment, bool writes) {
+/* A real warp runs in step, so the n-th access of each lane from one place in the code is one
+   request. Neighbouring lanes are served together, as many as ask for 128 bytes. */
+
+enum { BANKS = 32, MOST_REQUESTS = 1 << 12 };
+
+typedef struct {
+  uint64_t stretch;
+  const void *site;
+  int number, owner, count;
+  const char *words[BANKS];
+} request;
+
+/* One that is numbered -1 counts the accesses from its site. */
+static request *request_of(const void *site, int number, int owner) {
+  static request table[MOST_REQUESTS];
+  for (size_t n = 0, start = (uintptr_t)site * 31 + number * 977; n < MOST_REQUESTS; n++) {
+    request *found = &table[(start + n) % MOST_REQUESTS];
+    bool is_taken = found->stretch == running.stretch;
+    if (is_taken && (found->site != site || found->number != number)) continue;
+    if (!is_taken || found->owner != owner) *found = (request){running.stretch, site, number, owner};
+    return found;
+  }
+  stop_kernel("makes more requests to shared memory than the stand-in can compare");
+}
+
+static void count_conflicts(const void *site, const char *address, size_t bytes) {
+  int words = (bytes + BANK - 1) / BANK;
+  request *shared = request_of(site, request_of(site, -1, running.thread)->count++, running.thread * words / BANKS);
+  bool waits = false;
+  for (const char *word = address - (uintptr_t)address % BANK; words--; word += BANK) {
+    const char **served = &shared->words[(uintptr_t)word / BANK % BANKS];
+    waits |= *served && *served != word;
+    *served = *served ?: word;
+  }
+  docc_panel.bank_conflicts += waits;
+}
+
+#define touch(...) touch_from(__builtin_return_address(0), __VA_ARGS__)
+
+static void touch_from(const void *site, const void *address, size_t bytes, size_t alignment, bool writes) {
   if (!bytes || holds(&running.stacks, address, bytes)) return;
   if ((uintptr_t)address & (alignment - 1)) stop_kernel("makes a misaligned access of %zu bytes", bytes);
   if (holds(&running.recent, address, bytes)) return;
@@ -145,7 +187,9 @@ static void touch(const void *address, size_t bytes, size_t alignment, bool writ
   for (const region *array = running.kernel->arrays; array->start; array++) {
     if (holds(array, address, bytes)) {
       size_t offset = (const char *)address - array->start;
-      for (size_t n = offset / BANK; n * BANK < offset + bytes; n++) touch_shared(&words[n], writes);
+      unsigned own = bytes < BANK ? ((1 << bytes) - 1) << offset % BANK : 0xf;
+      for (size_t n = offset / BANK; n * BANK < offset + bytes; n++) touch_shared(&words[n], own, writes);
+      if (docc_panel.counts_conflicts && site) count_conflicts(site, address, bytes);
       return;
     }
     words += (array->bytes + BANK - 1) / BANK;

@@ -80,6 +80,7 @@ static __attribute__((noinline)) void add_fibre(void) {
 static state run_warp(int first, int count) {
   for (fibre *lanes = &fibres[first];;) {
     void *operands[DOCC_WARP];
+    running.stretch++;
     for (int lane = 0; lane < count; lane++) {
       resume(first + lane);
       if (lanes[lane].state != lanes->state ||
