@@ -74,34 +74,45 @@ def reduce_along(cpu: Cpu, body: Body, stage: Reduce) -> Expr:
     nest = loop_nest(stage)
     *outer, inner = nest.axes
     lanes = cpu.lanes(stage.dtype if stage.dtype.bytes >= 4 or _is_plain(stage) else float32)
-    # Two vectors of partial results hide the latency of an addition.
-    lanes = (
-        1 if hint(inner.extent) < lanes else lanes if hint(inner.extent) < 4 * lanes else 2 * lanes
-    )
-    dtype = accumulator_type(stage, _LONGEST_FLOAT32_SUM * lanes)
-    partial = body.array(dtype, lanes, "partial")
-    with body.loop(lanes, "simd", "lane") as lane:
-        body.store(partial.at(lane), const(stage.identity.value, dtype))
-
+    lanes = 1 if hint(inner.extent) < lanes else lanes
     nested = any(inner in part.free for part in stages(nest.value))
+    # Several vectors of partial results hide the latency of an addition, as a dear term does.
+    is_cheap = lanes > 1 and not nested and cycles_of(nest.value) <= _CHEAP_TERM
+    vectors = min(max(hint(inner.extent) // (4 * lanes), 1), 4) if is_cheap else 1
+    dtype = accumulator_type(stage, _LONGEST_FLOAT32_SUM * lanes * vectors)
+    # Compilers keep an array in a register only if each loop over it is one vector long.
+    partials = [body.array(dtype, lanes, "partial") for _ in range(vectors)]
+    first, *others = partials
+    for partial in partials:
+        with body.loop(lanes, "simd", "lane") as lane:
+            body.store(partial.at(lane), const(stage.identity.value, dtype))
 
-    def accumulate(at: Sequence[Size], start: Size, count: Size, skipped: Size = 0) -> None:
+    def accumulate(
+        partial: Pointer, at: Sequence[Size], start: Size, count: Size = lanes, skipped: Size = 0
+    ) -> None:
         with body.loop(lanes, "serial" if nested else "simd", "lane", stop=count) as lane:
             term = cast(nest.over((), [*at, start + lane]).value, dtype)
             total = accumulated(stage.name, partial.at(lane), term)
             body.store(partial.at(lane), select(op("le", skipped, lane), total, partial.at(lane)))
 
     with body.loops(axis.extent for axis in outer) as at:
-        if (blocks := inner.extent // lanes) != 0:
+        whole, left = inner.extent // lanes, inner.extent % lanes
+        if (blocks := whole // vectors) != 0:
             with body.loop(blocks, "rolled", "block") as block:
-                accumulate(at, block * lanes, lanes)
-        left = inner.extent % lanes
+                for n, partial in enumerate(partials):
+                    accumulate(partial, at, (block * vectors + n) * lanes)
+        if whole % vectors != 0:
+            with body.loop(whole, "rolled", "vector", start=blocks * vectors) as vector:
+                accumulate(first, at, vector * lanes)
         if isinstance(inner.extent, int) and hint(left) > 1 and not nested:
             # A whole vector that ends with the row costs less than scalars for what is left.
-            accumulate(at, inner.extent - lanes, lanes, skipped=lanes - left)
+            accumulate(first, at, inner.extent - lanes, skipped=lanes - left)
         elif left != 0:
-            accumulate(at, blocks * lanes, left)
-    return cast(fold_lanes(body, stage.name, partial, lanes), stage.dtype)
+            accumulate(first, at, whole * lanes, left)
+    for other in others:
+        with body.loop(lanes, "simd", "lane") as lane:
+            body.store(first.at(lane), op(stage.name, first.at(lane), other.at(lane)))
+    return cast(fold_lanes(body, stage.name, first, lanes), stage.dtype)
 
 
 def _is_plain(stage: Reduce) -> bool:
