@@ -6,6 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 
+from docc.compiler import compile_sdfg
 from docc.ops import activations, convolution, products, views
 from docc.passes import implement
 from docc.sdfg import interpret
@@ -194,3 +195,19 @@ def test_narrow_groups_are_joined(program, seed):
         add_conv(program, random, groups * channels, groups * columns, groups, [3, 2], **steps)
     widths = map(int, re.findall(r"columns=(\d+),", program.check()))
     assert min(widths) >= min(program.target.cpu.lanes(float32), 6)
+
+
+@pytest.mark.parametrize(("machine", "rows"), [("native", 1), ("native", 2), ("sanitized", 1)])
+def test_a_single_row_reads_several_panels_at_once(program, machine, rows):
+    for count, depth, columns in [(program.symbol(rows), 300, 421), (1, 40, 1999)]:
+        weights = program.parameter(columns, depth), program.parameter(columns)
+        program.output(products.linear(program.input(count, depth), *weights))
+    program.check()
+    assert "_turned" in compile_sdfg(program.sdfg, program.target).source
+
+
+@pytest.mark.parametrize("machine", ["native", "sanitized"])
+def test_a_shallow_product_takes_bands_of_panels(program, machine):
+    for rows, depth, columns in [(program.symbol(50), 20, 421), (45, 7, 96)]:
+        program.output(program.input(rows, depth) @ program.parameter(depth, columns))
+    assert program.check().count("TiledMatmul") == 2

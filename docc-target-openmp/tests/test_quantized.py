@@ -117,7 +117,7 @@ def test_quantized_layers(program, mode, machine):
 def test_grouped_products_are_exact_at_the_extremes(program, machine):
     """With steps that are small powers of two, even the float sums are exact."""
     random, inputs = np.random.default_rng(0), []
-    for m, k, n, bits in [(1, 1120, 33, 4), (13, 32, 5, 4), (1, 1120, 17, 8), (7, 64, 5, 8)]:
+    for m, k, n, bits in [(1, 1120, 133, 4), (13, 32, 5, 4), (1, 1120, 81, 8), (7, 64, 5, 8)]:
         top = 1 << bits - 1
         rows = program.symbol(m) if m > 1 and machine == "native" else m
         a, b = program.input(rows, k, dtype=int8), program.parameter(k, n, dtype=int8)

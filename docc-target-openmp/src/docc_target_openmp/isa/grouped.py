@@ -20,7 +20,7 @@ from docc.sdfg.operations import GroupedMatmul
 from docc.sdfg.scalar import Expr, Op, Var, const, op
 from docc.sdfg.symbolic import Size, symbol
 from docc_target_openmp.isa.dots import Dot
-from docc_target_openmp.isa.microkernel import Tile, added, broadcast, prefetch
+from docc_target_openmp.isa.microkernel import Tile, added, broadcast, operand_rows, prefetch
 
 STEPS_AT_ONCE = 8
 """Of the depth. They fill one word of each lane with weights of four bits, or two with eight."""
@@ -38,7 +38,7 @@ class GroupedTile(Tile):
         # Words that wait to be unpacked take registers too.
         rows = tile.rows - (tile.dot.words == 1 and product.bits < 8 * tile.dot.a.bytes)
         shape = tile.dtype, rows, tile.vectors, tile.lanes
-        return GroupedTile(*shape, tile.dot, product.group, product.bits)
+        return GroupedTile(*shape, tile.dot, group=product.group, bits=product.bits)
 
     @property
     def bias(self) -> int:
@@ -96,19 +96,21 @@ def _routine(tile: GroupedTile, height: int) -> Function:
         for total in totals.values():
             body.store(total, const(0, floats))
     starts = [body.size(offsets.at(r), symbol("any"), "start") for r in range(height)]
-    rows = [body.pointer(a.moved(start), a.dtype, "row") for start in starts]
+    rows = operand_rows(body, tile, starts, a, b)
+    # Each row's place among the steps of `a`, and its first group among those of `b`.
+    own = [(0, x // tile.group) if tile.is_turned else (r, 0) for r, x in enumerate(starts)]
     with body.loop(depth // tile.group, "rolled", "group") as g:
-        lacking = [splat(-excesses.at(r * excess_stride + g), lanes) for r in range(height)]
+        lacking = [splat(-excesses.at(row * excess_stride + g), lanes) for row, _ in own]
         sums = {(r, v): body.variable(lacking[r], "sum") for r, v in places}
-        # The weights of a single row come from memory, and its steps lie beside them.
-        body.call("docc_prefetch", b_steps.moved(g * tile.width), 1024)
         with body.loop(tile.group // STEPS_AT_ONCE, "rolled", "part") as part:
             k = g * tile.group + part * STEPS_AT_ONCE
             prefetch(body, tile, ahead, k, STEPS_AT_ONCE, pace)
-            _add_products(body, tile, [row.moved(k) for row in rows], b.moved(tile.place(k)), sums)
+            here = [(row.moved(k), panel.moved(tile.place(k))) for row, panel in rows]
+            _add_products(body, tile, here, sums)
         for (r, v), total in totals.items():
-            of_b = Op("cast", (b_steps.at(g * tile.width + v * lanes, lanes),), floats)
-            factor = splat(a_steps.at(r * steps_stride + g), lanes) * of_b
+            row, first = own[r]
+            of_b = Op("cast", (b_steps.at((first + g) * tile.width + v * lanes, lanes),), floats)
+            factor = splat(a_steps.at(row * steps_stride + g), lanes) * of_b
             exact = intrinsic("docc_to_floats", sums[r, v], dtype=floats)
             body.store(total, op("fma", exact, factor, total))
     usual = a, offsets, segments, gap, depth, b, c, c_stride, accumulate, ahead, pace
@@ -117,24 +119,29 @@ def _routine(tile: GroupedTile, height: int) -> Function:
 
 
 def _add_products(
-    body: Body, tile: GroupedTile, rows: list[Pointer], b: Pointer, sums: dict[tuple[int, int], Var]
+    body: Body,
+    tile: GroupedTile,
+    rows: list[tuple[Pointer, Pointer]],
+    sums: dict[tuple[int, int], Var],
 ) -> None:
     """For `STEPS_AT_ONCE` steps."""
     dot, lanes = tile.dot, tile.lanes
     # A weight's bits in each element of a word.
     mask = sum((1 << tile.bits) - 1 << tile.first_bit(k) for k in range(dot.depth))
 
-    def weights(k: int, v: int) -> Expr:
-        words = b.at(tile.place(k) + v * lanes, lanes)
-        if tile.per_word == dot.depth:
-            return words
-        shift = tile.first_bit(k % tile.per_word)
-        return intrinsic("docc_bits_of", words, shift, mask, dtype=words.dtype)
+    @cache
+    def weights(b: Pointer, k: int, v: int) -> Expr:
+        words: Expr = b.at(tile.place(k) + v * lanes, lanes)
+        if tile.per_word > dot.depth:
+            shift = tile.first_bit(k % tile.per_word)
+            words = intrinsic("docc_bits_of", words, shift, mask, dtype=words.dtype)
+        return body.let(words, "b")
 
+    element = cache(lambda a: body.let(broadcast(tile, a), "a"))
     for first in range(0, STEPS_AT_ONCE, dot.depth * dot.words):
         steps = range(first, first + dot.depth * dot.words, dot.depth)
-        lines = [[body.let(weights(k, v), "b") for k in steps] for v in range(tile.vectors)]
-        for r, row in enumerate(rows):
-            elements = [body.let(broadcast(tile, row.moved(k)), "a") for k in steps]
-            for v, line in enumerate(lines):
+        for r, (row, panel) in enumerate(rows):
+            elements = [element(row.moved(k)) for k in steps]
+            for v in range(tile.vectors):
+                line = [weights(panel, k, v) for k in steps]
                 body.assign(sums[r, v], added(tile, line, elements, sums[r, v]))

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer, intrinsic, splat
@@ -38,6 +38,9 @@ class Tile:
     lanes: int
     dot: Dot | None = None
     """It takes several steps of the depth at once. Each lane of `b` holds its elements for all."""
+    is_turned: bool = False
+    """Whether its rows are panels of `b` that all meet one row of `a`. Their offsets then count
+    steps of the depth."""
 
     @property
     def step(self) -> int:
@@ -75,7 +78,7 @@ class Tile:
 
     def __repr__(self) -> str:
         dot = f"_{self.dot.name}" if self.dot else ""
-        return f"{self.rows}x{self.width}{dot}"
+        return f"{self.rows}x{self.width}{dot}" + ("_turned" if self.is_turned else "")
 
 
 def tiles_for(cpu: Cpu, dtype: DType, columns: Size, dot: Dot | None = None) -> list[Tile]:
@@ -175,14 +178,15 @@ def _routine(tile: Tile, height: int) -> Function:
     sums = {at: body.variable(const(0, wide.vector(lanes)), "sum") for at in places}
     with body.loop(segments, "rolled", "segment") as s:
         starts = [body.size(offsets.at(r), symbol("any"), "start") for r in range(height)]
-        rows = [body.pointer(a.moved(start + s * gap), a.dtype, "row") for start in starts]
+        rows = operand_rows(body, tile, starts, a.moved(s * gap), b)
         with body.loop(depth, "rolled", "k", step=tile.step) as k:
-            step = s * depth + k
+            step, words = s * depth + k, range(0, tile.step, tile.dot.depth if tile.dot else 1)
             prefetch(body, tile, ahead, step, tile.step, pace)
-            words = range(0, tile.step, tile.dot.depth if tile.dot else 1)
-            lines = [_line(body, tile, b.moved((step + n) * tile.width)) for n in words]
-            for r, row in enumerate(rows):
-                elements = [body.let(broadcast(tile, row.moved(k + n)), "a") for n in words]
+            line = cache(partial(_line, body, tile))
+            element = cache(lambda a: body.let(broadcast(tile, a), "a"))
+            for r, (row, panel) in enumerate(rows):
+                lines = [line(panel.moved((step + n) * tile.width)) for n in words]
+                elements = [element(row.moved(k + n)) for n in words]
                 for v, vectors in enumerate(zip(*lines, strict=True)):
                     body.assign(sums[r, v], added(tile, elements, vectors, sums[r, v]))
     # Each call sums from zero, so a long product is a sum of short sums, and stays accurate.
@@ -197,9 +201,19 @@ def _routine(tile: Tile, height: int) -> Function:
     )
 
 
+def operand_rows(
+    body: Body, tile: Tile, starts: Sequence[Size], a: Pointer, b: Pointer
+) -> list[tuple[Pointer, Pointer]]:
+    """Where each row of the tile finds its part of `a`, and its part of `b`."""
+    if tile.is_turned:
+        return [(a, body.pointer(b.moved(tile.place(start)), b.dtype, "panel")) for start in starts]
+    return [(body.pointer(a.moved(start), a.dtype, "row"), b) for start in starts]
+
+
 def prefetch(body: Body, tile: Tile, ahead: Pointer, first: Size, steps: int, pace: Size) -> None:
     """For so many steps of the depth: as many cache lines as they read, if `pace` is that fast."""
-    lines = min(steps, -(-steps * tile.line_bytes // 64))
+    # The processor follows the few long streams of a turned tile better by itself.
+    lines = 0 if tile.is_turned else min(steps, -(-steps * tile.line_bytes // 64))
     for n in range(lines):
         body.call("docc_prefetch", ahead, (first + n * steps // lines) * pace)
 

@@ -8,21 +8,33 @@ for each strip of tiles that this thread has:
 
 Where the depth is short, a tile takes a band of several panels in turn. Its rows are then found
 once, and its epilogue runs over whole cache lines.
+
+A single row is bound by memory, which is half again as fast when it is read in four places at once.
+So its tile is turned: it takes four panels that lie far apart.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from docc.codegen.loops import Pointer, address_of
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Shape
 from docc.sdfg.reindex import recombined
-from docc.sdfg.scalar import Expr, cast, const, equal, fresh_axes, op, reduce, select
+from docc.sdfg.scalar import FALSE, TRUE, Expr, cast, const, equal, fresh_axes, op, reduce, select
 from docc.sdfg.strides import unflatten
-from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, larger, round_up, smaller, volume
+from docc.sdfg.symbolic import (
+    Size,
+    ceil_div,
+    coefficient,
+    hint,
+    smaller,
+    span,
+    volume,
+)
 from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
+from docc_target_openmp.kernels.depth import Depth, deepest_chunk
 from docc_target_openmp.threading.partition import balanced_block, strips
 from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
 
@@ -34,6 +46,9 @@ _WIDEST_BAND = 256
 """In columns."""
 _FEWEST_TILES = 4
 """With fewer, threads need the single panels to share."""
+_STREAMS = 4
+_FEWEST_STREAMED = 32_768
+"""In weights. Fewer are not worth the code of a second kernel."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +78,69 @@ class TiledMatmul(CpuOperation):
         return cast(a.at(*at, *depth), self.tile.sum_type) * cast(weight, self.tile.sum_type)
 
     def write(self, writer: Writer, operands: Sequence[Field], store: StoreCallback) -> None:
+        (a, b, *_), body, leading = operands, writer.body, self.batch_rank + self.row_rank
+        strides = [coefficient(address_of(a.value).offset, axis) for axis in a.axes[leading:]]
+        depth = Depth.of(a.shape[leading:], strides, deepest_chunk(self.tile))
+        panels = b.shape[self.batch_rank]
+        cycles = volume(a.shape) * panels * self.tile.vectors
+        is_one_row = equal(volume(a.shape[:leading]), 1)
+        is_large = span(panels)[0] > 1 and span(depth.total * self.columns)[0] >= _FEWEST_STREAMED
+        if is_one_row is FALSE or not is_large or depth.runs != 1:
+            self._write_tiles(writer, operands, store, depth, cycles)
+            return
+        with body.when(is_one_row):
+            self._write_one_row(writer, operands, store, depth, cycles)
+        if is_one_row is not TRUE:
+            with body.otherwise():
+                self._write_tiles(writer, operands, store, depth, cycles)
+
+    def _write_one_row(
+        self,
+        writer: Writer,
+        operands: Sequence[Field],
+        store: StoreCallback,
+        depth: Depth,
+        cycles: Size,
+    ) -> None:
+        (a, b, *_), body = operands, writer.body
+        tile, panels = replace(self.tile, rows=_STREAMS, is_turned=True), b.shape[self.batch_rank]
+        sums = body.array(tile.sum_type, _STREAMS * tile.width, "sums")
+        row, weights = (address_of(x.at(*[0] * len(x.shape))) for x in (a, b))
+        with writer.shares(panels, cycles, least=8 * _STREAMS) as (first, last):
+            count = body.size(last - first, panels + 1, "count")
+            streams = Rows(count, _STREAMS)
+            with body.loop(panels, "rolled", "turn", stop=streams.tiles) as turn:
+                apart = body.size(streams.tiles - 1, panels, "extra") + 1
+                height = body.size(ceil_div(count - turn, apart), _STREAMS + 1, "height")
+                with body.loop(depth.chunks, "rolled", "chunk") as chunk:
+                    start, length = depth.bounds(writer, chunk, tile.step)
+                    product = Product(
+                        a=row.moved(start),
+                        offset=lambda r: (first + turn + r * apart) * depth.total,
+                        b=weights.moved(tile.place(start)),
+                        c=sums,
+                        c_stride=tile.width,
+                        depth=length,
+                        accumulate=op("lt", 0, chunk),
+                        extras=self._extras(operands, 0, 0, start),
+                    )
+                    multiply(body, tile, streams, height, product)
+                with body.loop(_STREAMS, "rolled", "r", stop=height) as r:
+                    panel = body.size(first + turn + r * apart, panels, "panel")
+                    at, line = [0] * (self.batch_rank + self.row_rank), sums.moved(r * tile.width)
+                    store_line(writer, store, at, self.columns, panel, tile.width, line)
+
+    def _write_tiles(
+        self,
+        writer: Writer,
+        operands: Sequence[Field],
+        store: StoreCallback,
+        depth: Depth,
+        cycles: Size,
+    ) -> None:
         (a, b, *_), body, tile = operands, writer.body, self.tile
         leading = self.batch_rank + self.row_rank
         batch_shape, row_shape = a.shape[: self.batch_rank], a.shape[self.batch_rank : leading]
-        strides = [coefficient(address_of(a.value).offset, axis) for axis in a.axes[leading:]]
-        depth = _Depth.of(a.shape[leading:], strides, _deepest_chunk(tile))
         rows, panels = Rows(volume(row_shape), tile.rows), b.shape[self.batch_rank]
         band = 1 if depth.chunks != 1 else self._band(depth.total, rows, panels)
         width = band * tile.width
@@ -76,8 +149,6 @@ class TiledMatmul(CpuOperation):
         sums = writer.scratch(
             tile.sum_type, (block if is_chunked else 1) * tile.rows * width, "sums"
         )
-        cycles = volume(a.shape) * panels * tile.vectors
-
         bands, end = ceil_div(panels, band), address_of(b.at(*(n - 1 for n in b.shape)))
         with strips(writer, volume(batch_shape), rows.tiles, block, bands, cycles) as strip:
             panel = strip.panel * band
@@ -195,60 +266,3 @@ def store_line(
     valid = width if columns % width == 0 else smaller(width, columns - panel * width)
     with writer.body.loop(width, "simd", "lane", stop=valid) as lane:
         store((*at, panel * width + lane), line.at(lane))
-
-
-def _deepest_chunk(tile: Tile) -> int:
-    """Adding a chunk's sums to the earlier ones then costs 1% of computing them."""
-    return 256 if tile.dtype.is_float else 1024
-
-
-@dataclass(frozen=True)
-class _Depth:
-    """The depth as `runs` contiguous stretches of `run` elements each.
-
-    A chunk is a piece of a long run, or `segments` short runs that lie `gap` apart.
-    """
-
-    runs: Size
-    run: Size
-    segments: Size
-    gap: Size
-    deepest: int
-
-    @staticmethod
-    def of(shape: Shape, strides: Sequence[Size | None], deepest: int) -> _Depth:
-        axes = [(n, step) for n, step in zip(shape, strides, strict=True) if n != 1]
-        run: Size = 1
-        while axes and axes[-1][1] == run:
-            run = run * axes.pop()[0]
-        runs = volume(extent for extent, _ in axes)
-        if axes and isinstance(run, int) and run < deepest // 2:
-            segments, gap = axes[-1]
-            if gap is not None:
-                return _Depth(runs, run, segments, gap, deepest)
-        return _Depth(runs, run, 1, 0, deepest)
-
-    @property
-    def total(self) -> Size:
-        return self.runs * self.run
-
-    @property
-    def pieces(self) -> Size:
-        # A run of no elements still needs one call, which writes the zeros.
-        return larger(ceil_div(self.run, self.deepest), 1)
-
-    @property
-    def chunks(self) -> Size:
-        return self.runs // self.segments * self.pieces
-
-    def bounds(self, writer: Writer, chunk: Size, step: int) -> tuple[Size, Size]:
-        """Where in the depth a chunk starts, and the length of each of its segments."""
-        group, piece = writer.indices(chunk, [self.runs // self.segments, self.pieces])
-        longest = round_up(ceil_div(self.run, self.pieces), step)
-        length = (
-            longest
-            if self.run == longest * self.pieces
-            else smaller(longest, self.run - piece * longest)
-        )
-        start = group * self.segments * self.run + piece * longest
-        return writer.body.size(start, self.total + 1, "depth"), length
