@@ -11,9 +11,10 @@ demo: .venv/demo
 test: .venv/tox
 	.venv/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(TOX)
 
-# Time docc beside its peers.
+# Time docc beside its peers, in float32 and in lower precisions.
 bench: .venv/bench
 	.venv/bin/python benchmarks/compare.py
+	.venv/bin/python benchmarks/precision.py
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

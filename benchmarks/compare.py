@@ -18,6 +18,8 @@ from timing import interleaved
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+WAYS = "docc", "docc, exported"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -40,18 +42,22 @@ def main() -> None:
         with torch.no_grad():
             times = results[name] = interleaved(contenders(model, x), arguments.rounds)
         if len(results) == 1:
-            print("| ms |", " | ".join(times), "| fastest peer / docc | share of peak |")
-            print("| --- " * (len(times) + 3) + "|")
+            print("| ms |", " | ".join(times), "| peer / docc | peer / exported | share of peak |")
+            print("| --- " * (len(times) + 4) + "|")
         cells = [f"{seconds * 1e3:.3g}" for seconds in times.values()]
-        cells += [f"{speedup(times):.2f}", f"{flops / times['docc'] / peak:.0%}"]
+        cells += [f"{speedup(times, way):.2f}" for way in WAYS]
+        cells += [f"{flops / times[WAYS[-1]] / peak:.0%}"]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    print(f"\ngeometric mean: {statistics.geometric_mean(map(speedup, results.values())):.2f}")
+    for way in WAYS:
+        mean = statistics.geometric_mean(speedup(times, way) for times in results.values())
+        print(f"\ngeometric mean for {way}: {mean:.2f}")
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
 
 
-def speedup(times: dict[str, float]) -> float:
-    return min(seconds for name, seconds in times.items() if name != "docc") / times["docc"]
+def speedup(times: dict[str, float], way: str) -> float:
+    """Over the fastest peer."""
+    return min(seconds for name, seconds in times.items() if name not in WAYS) / times[way]
 
 
 def direct_flops(model: torch.nn.Module, x: torch.Tensor) -> int:

@@ -11,6 +11,9 @@ import openvino
 import torch
 from models import BACKENDS
 
+from docc.pytorch import export
+from docc.runtime import GraphExecutor
+
 Call = Callable[[], object]
 
 
@@ -25,10 +28,13 @@ def contenders(model: torch.nn.Module, x: torch.Tensor) -> dict[str, Call]:
     inductor = torch.compile(model, dynamic=False, **BACKENDS["Inductor"])
     inductor(x)
     with tempfile.TemporaryDirectory() as folder:
+        exported, array = GraphExecutor(export(model, (x,), Path(folder, "docc"))), x.numpy()
+        exported.threads = torch.get_num_threads()
         file = Path(folder, "model.onnx")
         torch.onnx.export(model, (x,), file, verbose=False)
         return {
             "docc": lambda: docc(x),
+            "docc, exported": lambda: exported(array),
             "eager": lambda: model(x),
             "Inductor": lambda: inductor(x),
             "ONNX Runtime": onnx_runtime(file, x),

@@ -7,9 +7,9 @@ that ONNX Runtime's quantiser writes: static and per channel for images, dynamic
 from __future__ import annotations
 
 import argparse
+import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -23,9 +23,9 @@ import torch
 import transformers
 from onnxruntime import quantization
 from PIL import Image
+from timing import interleaved
 
 import docc.pytorch
-from docc.compiler.options import PRECISIONS
 from docc.runtime import GraphExecutor
 
 Samples = list[torch.Tensor]
@@ -65,44 +65,51 @@ MODELS = {
     "resnet50": partial(_vision, "resnet50.a1_in1k"),
     "mobilenet_v2": partial(_vision, "mobilenetv2_100.ra_in1k"),
     "minilm-l6": partial(_text, "sentence-transformers/all-MiniLM-L6-v2", 32),
-    "bert-base": partial(_text, "bert-base-uncased", 128),
+    "bert-base": partial(_text, "google-bert/bert-base-uncased", 128),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; all by default")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(MODELS):
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
     print(f"{cpuinfo.get_cpu_info()['brand_raw']}, {arguments.threads} threads\n")
-    # For one thread, the time on the processor leaves out the turns of other programs.
-    clock = time.process_time if arguments.threads == 1 else time.perf_counter
-    for number, name in enumerate(arguments.models or MODELS):
+    speedups = []
+    for name in arguments.models or MODELS:
         model, samples = MODELS[name]()
         calibration, unseen = samples[::2], samples[1::2]
-        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
+            folder, x = Path(temporary), unseen[0].numpy()
             expected = np.stack([model.eval()(x).numpy() for x in unseen])
-            peers = _peers(model, calibration, Path(folder), arguments.threads)
-            runs = dict(_docc(model, calibration, Path(folder), arguments.threads)) | peers
-            times = _fastest(runs, unseen[0].numpy(), arguments.rounds, clock)
-            cells = [
-                f"{times[key] * 1e3:.3g}, {_error(run, unseen, expected):.2%}"
-                for key, run in runs.items()
-            ]
-        if number == 0:
-            print("| ms, error |", " | ".join(runs), "|\n" + "| --- " * (len(runs) + 1) + "|")
+            peers = _peers(model, calibration, folder, arguments.threads)
+            ours = dict(_docc(model, calibration, folder, arguments.threads))
+            runs = ours | peers
+            times = interleaved({k: partial(run, x) for k, run in runs.items()}, arguments.rounds)
+            errors = {way: _error(run, unseen, expected) for way, run in runs.items()}
+            sizes = {way: (folder / way / "weights.safetensors").stat().st_size for way in ours}
+        fastest = min(times[way] for way in peers if "int8" in way)
+        speedups.append(fastest / times["int8"])
+        cells = [f"{times[way] * 1e3:.3g}, {errors[way]:.2%}" for way in runs]
+        cells += [f"{speedups[-1]:.2f}", f"{sizes['int8'] / sizes['float32']:.3f}"]
+        if len(speedups) == 1:
+            print("| ms, error |", " | ".join(runs), "| peer / int8 | int8's size |")
+            print("| --- " * (len(runs) + 3) + "|")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print(f"\ngeometric mean: {statistics.geometric_mean(speedups):.2f}")
 
 
 def _docc(
     model: torch.nn.Module, samples: Samples, folder: Path, threads: int
 ) -> Iterator[tuple[str, Run]]:
+    """Like the peers, int8 is calibrated for images and not for text."""
     program = torch.export.export(model, (samples[0],))
-    ways = {"float32": {}, **{mode: {"quantize": mode} for mode in PRECISIONS}}
-    ways["int8, calibrated"] = {"quantize": "int8", "calibration": samples}
+    calibration = samples if samples[0].is_floating_point() else None
+    ways = {"float32": {}, "bf16": {"quantize": "bf16"}}
+    ways["int8"] = {"quantize": "int8", "calibration": calibration}
     for name, options in ways.items():
         executor = GraphExecutor(docc.pytorch.export(program, None, folder / name, **options))
         executor.threads = threads
@@ -120,12 +127,18 @@ def _peers(model: torch.nn.Module, samples: Samples, folder: Path, threads: int)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
-    return {
-        "ONNX Runtime int8": lambda x: session.run(None, {"x": x})[0],
-        "OpenVINO int8": lambda x: request.infer([x])[0],
-    }
+    core = openvino.Core()
+
+    def in_openvino(model: Path, **more: str) -> Run:
+        settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", **more}
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+        return lambda x: request.infer([x])[0]
+
+    peers = {"ONNX Runtime int8": lambda x: session.run(None, {"x": x})[0]}
+    peers["OpenVINO int8"] = in_openvino(file)
+    if "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        peers["OpenVINO bf16"] = in_openvino(exact, INFERENCE_PRECISION_HINT="bf16")
+    return peers
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -134,20 +147,6 @@ class _Reader(quantization.CalibrationDataReader):
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self.feeds, None)
-
-
-def _fastest(
-    runs: Mapping[str, Run], x: np.ndarray, rounds: int, clock: Callable[[], float]
-) -> dict[str, float]:
-    """The least seconds of each, in turns. The first call of a turn warms the caches."""
-    times = dict.fromkeys(runs, float("inf"))
-    for _ in range(rounds):
-        for name, run in runs.items():
-            for _ in range(2):
-                started = clock()
-                run(x)
-                times[name] = min(times[name], clock() - started)
-    return times
 
 
 def _error(run: Run, samples: Sequence[torch.Tensor], expected: np.ndarray) -> float:

@@ -113,6 +113,20 @@ def test_quantized_layers(program, mode, machine):
     assert compiled.sdfg.count("TiledMatmul") == 3
 
 
+@pytest.mark.parametrize("machine", ["native", "sanitized"])
+def test_a_wide_window_over_colours_multiplies_integers(program, machine):
+    image = program.input(2, 3, 17, program.symbol(19, low=8))
+    for window, stride, padding in [((7, 7), 2, 3), ((2, 8), (1, 8), 0), ((3, 6), (2, 1), (0, 1))]:
+        weight = program.parameter(20, 3, *window)
+        program.output(convolution.conv(image, weight, stride=stride, padding=padding))
+    inputs = random_inputs(program.sdfg, program.sizes)
+    compiled = compile_sdfg(program.sdfg, program.target, Options(quantize="int8"))
+    assert compiled.sdfg.count(integers.integer_dot(program.target.cpu, True).name) == 3
+    got = harness.execute(program.sdfg, compiled, inputs, program.sizes, threads=2)
+    for rounded, exact in zip(got, interpret(program.sdfg, inputs, program.sizes), strict=True):
+        assert 1e-3 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.02
+
+
 @pytest.mark.parametrize("machine", MACHINES)
 def test_grouped_products_are_exact_at_the_extremes(program, machine):
     """With steps that are small powers of two, even the float sums are exact."""

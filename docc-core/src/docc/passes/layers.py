@@ -21,7 +21,9 @@ from docc.sdfg.terms import free
 _DEEPEST = 1 << 16
 """A sum of this many terms of at most 255 * 127 still fits in int32."""
 _FEWEST_CHANNELS = 8
-"""A convolution over fewer reads raw data, such as colours. It is cheap, and its errors spread."""
+"""A convolution over fewer reads raw data. Sound needs more than 8 bits, but photos do not."""
+_SHORTEST_ROW = 16
+"""Of a window over colours, in weights. With fewer, integers are no faster."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,16 @@ def is_layer(node: Library, constant: set[str]) -> bool:
     if isinstance(node.operation, Matmul):
         return hint(weight.shape[-2]) <= _DEEPEST
     # Depthwise filters have few weights, and channels whose ranges differ too much for one step.
-    is_dense = node.operation.groups == 1 and hint(weight.shape[1]) >= _FEWEST_CHANNELS
-    return is_dense and hint(volume(weight.shape[1:])) <= _DEEPEST
+    is_dense = node.operation.groups == 1 and hint(volume(weight.shape[1:])) <= _DEEPEST
+    return is_dense and (hint(weight.shape[1]) >= _FEWEST_CHANNELS or reads_colours(node))
+
+
+def reads_colours(node: Library) -> bool:
+    """Whether it is a convolution with a wide window over a photo."""
+    match node.operation, node.operands[1].shape:
+        case Conv(dilation=(_, 1)), (_, 3 | 4 as colours, _, int(wide)):
+            return colours * wide >= _SHORTEST_ROW
+    return False
 
 
 def exclude_layers(sdfg: SDFG, parameters: Collection[str]) -> SDFG:

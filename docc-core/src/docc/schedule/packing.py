@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
+from docc.sdfg.reindex import recombined
 from docc.sdfg.scalar import TRUE, Memlet, may_fault
 from docc.sdfg.symbolic import Size
 
@@ -30,7 +31,7 @@ def plain_offset(graph: Graph, field: Field) -> Size | None:
     if not isinstance(value, Memlet) or value.guard is not TRUE or may_fault(value):
         return None
     container = graph.containers[value.container]
-    return None if container.strides is None else container.offset(value.indices)
+    return None if container.strides is None else recombined(container.offset(value.indices))
 
 
 def transposed(matrix: Field) -> Field:

@@ -211,9 +211,9 @@ def operand_rows(
 
 
 def prefetch(body: Body, tile: Tile, ahead: Pointer, first: Size, steps: int, pace: Size) -> None:
-    """For so many steps of the depth: as many cache lines as they read, if `pace` is that fast."""
+    """For so many steps of the depth. Processors fetch cache lines in pairs."""
     # The processor follows the few long streams of a turned tile better by itself.
-    lines = 0 if tile.is_turned else min(steps, -(-steps * tile.line_bytes // 64))
+    lines = 0 if tile.is_turned else min(steps, -(-steps * tile.line_bytes // 128))
     for n in range(lines):
         body.call("docc_prefetch", ahead, (first + n * steps // lines) * pace)
 

@@ -79,7 +79,8 @@ class TiledMatmul(CpuOperation):
 
     def write(self, writer: Writer, operands: Sequence[Field], store: StoreCallback) -> None:
         (a, b, *_), body, leading = operands, writer.body, self.batch_rank + self.row_rank
-        strides = [coefficient(address_of(a.value).offset, axis) for axis in a.axes[leading:]]
+        offset = address_of(recombined(a.value)).offset
+        strides = [coefficient(offset, axis) for axis in a.axes[leading:]]
         depth = Depth.of(a.shape[leading:], strides, deepest_chunk(self.tile))
         panels = b.shape[self.batch_rank]
         cycles = volume(a.shape) * panels * self.tile.vectors

@@ -15,12 +15,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from docc.passes.layers import Calibrated, Noted, channel_axis, is_layer, layers
+from docc.passes.layers import Calibrated, Noted, channel_axis, is_layer, layers, reads_colours
 from docc.passes.quantize.activations import (
     Activations,
     round_activation_groups,
     round_activations,
 )
+from docc.passes.quantize.colours import rows_as_channels
 from docc.passes.quantize.fixed import FixedSteps
 from docc.passes.quantize.tables import table_reader
 from docc.passes.quantize.weights import round_weight_groups, round_weights
@@ -108,7 +109,7 @@ def _rounded_table(graph: Graph, table: Field, choice: _Choice) -> Field:
 
 def _in_bfloat16(graph: Graph, node: Library) -> Library:
     x, weight = node.operands
-    if weight.dtype.is_half or _suits_winograd(node):
+    if weight.dtype.is_half or _suits_winograd(node) or reads_colours(node):
         return node
     matrix = _matrix(node)
     weight = _transposed(_as_bfloat16(graph, matrix)) if matrix else _as_bfloat16(graph, weight)
@@ -143,12 +144,15 @@ def _in_integers(
 ) -> Library:
     weight, at, product = node.operands[1], positions(node.axes), node.operation
     assert isinstance(product, Matmul | Conv)
-    if isinstance(product, Conv):
-        # The integer 0 does not stand for 0.0, so the product cannot do the padding.
-        rows, row, column = rows.padded(graph, product.padding), at[:1], at[1:2]
-        product = replace(product, padding=(0,) * len(product.padding))
-    else:
+    row, column = at[:1], at[1:2]
+    if isinstance(product, Matmul):
         row, column, weight = at[:-1], (*at[:-2], at[-1]), _transposed(weight)
+    elif reads_colours(node):
+        product, rows, weight = rows_as_channels(graph, product, rows, weight)
+    else:
+        # The integer 0 does not stand for 0.0, so the product cannot do the padding.
+        rows = rows.padded(graph, product.padding)
+        product = replace(product, padding=(0,) * len(product.padding))
     columns = round_weights(graph, weight, len(column))
     integers = columns.integers if isinstance(product, Conv) else _transposed(columns.integers)
     result = result_of(int32)

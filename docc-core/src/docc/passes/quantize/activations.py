@@ -48,11 +48,10 @@ class Activations:
     zeros: Field
 
     def padded(self, graph: Graph, padding: Sequence[int]) -> Activations:
-        """With so many of 0.0 at both ends of each of the last axes."""
+        """Images with so many of 0.0 at both ends of each side. A copy has its channels last."""
         if not any(padding):
             return self
-        x = self.integers
-        widths = [0] * (len(x.shape) - len(padding)) + [*padding]
+        x, widths = self.integers, [0, 0, *padding]
 
         def element(*at: Size) -> Expr:
             place = [i - width for i, width in zip(at, widths, strict=True)]
@@ -62,7 +61,8 @@ class Activations:
             return guarded(x.at(*place), inside, zero)
 
         shape = (size + 2 * width for size, width in zip(x.shape, widths, strict=True))
-        return replace(self, integers=graph.store(Field.of(shape, element)).field)
+        order = 0, *range(2, len(widths)), 1
+        return replace(self, integers=graph.pack(Field.of(shape, element), order))
 
 
 def round_activations(graph: Graph, x: Field, rank: int) -> Activations:
