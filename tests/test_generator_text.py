@@ -3,8 +3,10 @@
 import io
 import json
 import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -52,7 +54,13 @@ def model():
 
 def gpt2():
     config = transformers.GPT2Config(
-        vocab_size=260, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=1
+        vocab_size=260,
+        n_positions=512,
+        n_embd=8,
+        n_layer=1,
+        n_head=1,
+        bos_token_id=0,
+        eos_token_id=1,
     )
     return transformers.GPT2LMHeadModel(config)
 
@@ -170,3 +178,23 @@ def test_the_command_needs_no_torch_and_names_the_extra_that_it_needs(folder):
 
     assert run("torch").stdout == f"yes{ANSWER} yes\n"
     assert "docc-core[text]" in run("tokenizers").stderr
+
+
+def test_the_snippets_of_the_manual(model, tokenizer, tmp_path, monkeypatch, capsys):
+    def snippets(language):
+        page = (Path(__file__).parents[1] / "docs/streaming.md").read_text("utf-8")
+        return "".join(re.findall(rf"^```{language}\n(.*?)^```", page, re.S | re.M))
+
+    monkeypatch.setenv("DOCC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    model.save_pretrained("tiny"), tokenizer.save_pretrained("tiny")
+    exec(re.sub(r'"HuggingFaceTB/.*"', '"tiny"', snippets("python")), names := {})
+    tokens, prompt = capsys.readouterr().out, torch.tensor([[1, 40, 41, 60, 61]])
+    wanted = names["model"].generate(prompt, attention_mask=prompt >= 0, max_new_tokens=8)
+    assert names["answers"][1] == wanted[0, 5:].tolist()
+    for line in snippets("sh").splitlines():
+        assert main(shlex.split(line)[1:]) == 0
+    for language in ("c", "cpp"):
+        Path(f"main.{language}").write_text(source := snippets(language))
+        subprocess.run(shlex.split(source.splitlines()[0].removeprefix("//")), check=True)
+        assert subprocess.check_output("./a.out", text=True) == tokens != ""
