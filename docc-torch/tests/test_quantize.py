@@ -141,14 +141,6 @@ def test_calibrated_images_stay_bytes_through_a_residual_and_keep_their_nan(tmp_
 
 @torch.no_grad()
 def test_excluded_modules_stay_exact(tmp_path):
-    class Branches(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.head, self.head2 = perceptron(), perceptron()
-
-        def forward(self, x):
-            return torch.stack([self.head(x), self.head2(x)])
-
     model, x = Branches(), torch.randn(9, 64)
     _, run = exported(tmp_path / "m", model, x, exclude=["head"], calibration=[{"x": x}])
     kept, rounded = map(error, run(x), model(x))
@@ -173,3 +165,78 @@ def test_bad_calibration_and_exclusion_are_refused(options, kind, message, tmp_p
     with pytest.raises(kind, match=message):
         docc.pytorch.export(perceptron(), (torch.ones(1, 64),), tmp_path / "m", **options)
     assert not (tmp_path / "m").exists()
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.head2 = perceptron(), perceptron()
+
+    def forward(self, x):
+        return torch.stack([self.head(x), self.head2(x)])
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+@torch.no_grad()
+def test_compiled_models_take_exclude_too(ahead):
+    def compiled(*exclude):
+        options = {"quantize": "int8", "exclude": exclude}
+        if ahead:
+            return docc.pytorch.compile(model, (x,), **options)(x)
+        torch.compiler.reset()
+        return torch.compile(model, backend="docc", options=options)(x)
+
+    model, x = Branches(), torch.randn(9, 64)
+    kept, rounded = map(error, compiled("head.0", "head.*.weight"), model(x))
+    assert kept < 1e-5 < 1e-3 < rounded < 0.03
+    with pytest.raises(Exception, match="'hed', but no module"):
+        compiled("hed")
+
+
+@torch.no_grad()
+def test_explain_gives_each_layer_its_precision_and_its_share_of_the_error():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 48), nn.Linear(48, 64), nn.Linear(64, 8)).eval()
+    x, options = torch.randn(9, 64), {"quantize": "int4", "exclude": ["2"]}
+    report = docc.pytorch.explain(model, x, options=options, runs=1)
+    rounding = report.graphs[0].rounding
+    assert [(layer.name, layer.precision) for layer in rounding.layers] == [
+        ("0", "int4 in groups of 32"),
+        ("1", "int8"),
+        ("2", "float32"),
+    ]
+    first, second, third = map(rounding.share, rounding.layers)
+    assert first > 0.9 and second > 0 and third == 0
+    got = torch.compile(model, backend="docc", options=options)(x)
+    assert rounding.error == pytest.approx(error(got, model(x)), rel=0.01)
+    assert "int4 in groups of 32" in repr(report) and f"{first:.1%}" in report.html()
+
+
+@torch.no_grad()
+def test_calibration_removes_bias_and_leaves_rare_large_values_to_their_rows(tmp_path):
+    def tokens():
+        x = torch.randn(400, 64) + offsets
+        x[0] += 50 * torch.randn(1).sign() * torch.eye(64)[3]
+        return x
+
+    torch.manual_seed(0)
+    model, offsets = nn.Linear(64, 32), 30 * torch.randn(64)
+    labelled = [(tokens(), torch.zeros(400)), {"input": tokens(), "labels": torch.zeros(400)}]
+    run, rounded = exported(tmp_path / "m", model, tokens(), calibration=labelled)
+    assert "docc.factors0" in run.params and "docc.steps0" not in run.params
+    for _ in range(2):
+        x = tokens()
+        x[1] = offsets + 100 * torch.randn(64)
+        assert max(map(error, rounded(x) - model(offsets), model(x) - model(offsets))) < 0.04
+        model.reset_parameters()
+        run.load_params(model.state_dict())
+
+
+@torch.no_grad()
+def test_a_convolution_that_fixed_steps_would_ruin_stays_in_floats(tmp_path):
+    torch.manual_seed(0)
+    model, x = nn.Conv1d(8, 4, 1), torch.randn(1, 8, 4000)
+    model.weight[:, 1:] = 0
+    x[0, 1:, 0] = 300
+    _, run = exported(tmp_path / "m", model, x, calibration=[x])
+    assert error(run(x), model(x)) < 1e-5

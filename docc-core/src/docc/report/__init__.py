@@ -4,8 +4,20 @@ A `Recorder` compiles one graph and times its calls. A `Report` shows the graphs
 """
 
 from docc.report.machine import Machine
+from docc.report.precision import measure_rounding
 from docc.report.recorder import Recorder
-from docc.report.records import Array, Floor, GraphRecord, Kernel
+from docc.report.records import Array, Floor, GraphRecord, Kernel, Layer, Rounding
 from docc.report.report import Report
 
-__all__ = ["Array", "Floor", "GraphRecord", "Kernel", "Machine", "Recorder", "Report"]
+__all__ = [
+    "Array",
+    "Floor",
+    "GraphRecord",
+    "Kernel",
+    "Layer",
+    "Machine",
+    "Recorder",
+    "Report",
+    "Rounding",
+    "measure_rounding",
+]

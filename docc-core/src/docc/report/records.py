@@ -72,6 +72,33 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """A product with weights."""
+
+    origins: tuple[Origin, ...]
+    precision: str
+    error: float
+    """Of the graph's results if only this layer is rounded, as a share of their norm."""
+
+    @property
+    def name(self) -> str:
+        return next((o.module or f"({o.operator})" for o in self.origins), "")
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What `quantize` does to a graph."""
+
+    layers: tuple[Layer, ...]
+    error: float
+    """With all of them rounded."""
+
+    def share(self, layer: Layer) -> float:
+        """Independent errors add up in squares."""
+        return layer.error**2 / (sum(other.error**2 for other in self.layers) or 1)
+
+
+@dataclass(frozen=True)
 class GraphRecord:
     name: str
     calls: int
@@ -83,6 +110,7 @@ class GraphRecord:
     workspace_bytes: int
     notes: tuple[str, ...] = ()
     """From the front end, such as why it stopped the graph before the end of the model."""
+    rounding: Rounding | None = None
 
     @property
     def seconds(self) -> float:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tabulate import tabulate
 
 from docc.report import words
-from docc.report.records import GraphRecord, Kernel
+from docc.report.records import GraphRecord, Kernel, Rounding
 
 if TYPE_CHECKING:
     from docc.report.report import Report
@@ -36,8 +36,19 @@ def _graph(graph: GraphRecord, is_one_of_many: bool) -> Iterator[str]:
     for number, kernel in enumerate(graph.kernels):
         if kernel.fallback is not None:
             yield f"Fallback {number}: {kernel.name}, because {kernel.fallback}."
+    if graph.rounding and graph.rounding.layers:
+        yield from ["", *_layers(graph.rounding), words.rounding(graph.rounding), ""]
     yield from graph.notes
     yield f"Memory: {words.memory(graph)}."
+
+
+def _layers(rounding: Rounding) -> list[str]:
+    rows = [
+        [words.printable(x.name), x.precision, f"{x.error:.2%}", f"{rounding.share(x):.1%}"]
+        for x in rounding.layers
+    ]
+    headings, alignment = ("layer", "precision", "error", "share"), ["left"] * 2 + ["right"] * 2
+    return tabulate(rows, headings, disable_numparse=True, colalign=alignment).splitlines()
 
 
 def _modules(kernel: Kernel) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from itertools import takewhile
 
-from docc.report.records import GraphRecord, Kernel
+from docc.report.records import GraphRecord, Kernel, Rounding
 
 
 def duration(seconds: float) -> str:
@@ -54,6 +54,13 @@ def memory(graph: GraphRecord) -> str:
     parts = graph.weight_bytes, graph.packed_bytes, graph.workspace_bytes
     return "{} of weights, {} of packed copies, {} of workspace".format(
         *(amount(size, "B") for size in parts)
+    )
+
+
+def rounding(measured: Rounding) -> str:
+    return (
+        f"Rounding all layers moves the results by {measured.error:.2%}. A layer's error is what "
+        "rounding it alone does, and its share is of the sum of their squares."
     )
 
 

@@ -22,6 +22,7 @@ from docc.pytorch.capture.tracing import devices_of
 from docc.pytorch.options import read_options
 from docc.pytorch.run.devices import following_flags, target_and_device
 from docc.pytorch.run.loading import load, require_allowed_fallbacks
+from docc.pytorch.translate.excluding import excluding, matching
 from docc.pytorch.translate.host import Boxed
 from docc.runtime import abi
 from docc.runtime.entries import widens
@@ -64,6 +65,9 @@ def compile(
         method = trace_module(model, "forward", example_inputs, {}, dynamic_shapes, True)
         refuse(method.obstacles)
         imported = import_method(method, set(method.changed), standalone=False)
+        weights = enumerate(method.weights, len(method.inputs))
+        names = {name: position for position, source in weights for name in source.names}
+        imported = excluding(imported, matching(settings.exclude, names))
         require_allowed_fallbacks(imported, settings)
         described = Model([checking_entry("forward", method, imported)])
         target, device = target_and_device(settings.target, devices_of(method.aten))

@@ -50,7 +50,7 @@ def backend(
         return following_flags(runner_for, target, device)
 
     with progress(f"compiling {name}", "tracing"):
-        function = trace(module, inputs, build, {} if "dump" in modes else None)
+        function = trace(module, inputs, build, {} if "dump" in modes else None, settings.exclude)
     return checked(name, module, function) if "check" in modes else function
 
 

@@ -6,15 +6,15 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
-from docc import plugins
+from docc import compiler, plugins
 from docc.compiler.progress import progress, stage
 from docc.errors import OptionError
 from docc.pytorch.backend import graph_name
@@ -23,11 +23,12 @@ from docc.pytorch.capture.tracing import trace
 from docc.pytorch.options import read_options
 from docc.pytorch.run.devices import following_flags, place, target_and_device
 from docc.pytorch.run.runner import Runner
+from docc.pytorch.run.switches import Switched
 from docc.pytorch.translate.host import Boxed
 from docc.pytorch.translate.importer import Imported
 
 if TYPE_CHECKING:
-    from docc.report import Recorder, Report
+    from docc.report import Recorder, Report, Rounding
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,13 @@ class _Graph:
     device: torch.device
     reasons: list[str]
     ending: str
+    imported: Imported
+    arguments: list[Any] = field(default_factory=list)
+    """Those of its last call."""
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        self.arguments[:] = arguments
+        return self.runner(arguments)
 
 
 def explain(
@@ -83,11 +91,13 @@ def explain(
             library = place(recorder.launcher, imported.sdfg, target, device)
             reasons = [call.reason for call in imported.host.fallbacks]
             runner = Runner(name, imported, library, device, settings.frozen)
-            graphs.append(_Graph(name, recorder, runner, device, reasons, _ending(module)))
-            return runner
+            graphs.append(
+                _Graph(name, recorder, runner, device, reasons, _ending(module), imported)
+            )
+            return partial(graphs[-1])  # Tracing sets an attribute on it.
 
         with progress(f"compiling {name}", "tracing"):
-            return trace(module, examples, build, names)
+            return trace(module, examples, build, names, settings.exclude)
 
     # Dynamo keeps a few graphs for each function, and runs it eagerly once they are used up.
     torch.compiler.reset()
@@ -106,6 +116,9 @@ def explain(
     records = tuple(
         g.recorder.record(g.name, machines[g.device], weights, g.reasons, _notes(g)) for g in ran
     )
+    if settings.quantize:
+        measured = (_rounding(graph, compiler_options) for graph in ran)
+        records = tuple(replace(r, rounding=x) for r, x in zip(records, measured, strict=True))
     title = getattr(model, "__name__", None) if owner is model else None
     return Report(
         title or type(owner).__name__, seconds, records, tuple(map(str, machines.values()))
@@ -133,6 +146,16 @@ def _sample(call: Callable[[], object], graphs: list[_Graph], runs: int) -> floa
                     samples.enter_context(graph.recorder.sample())
                 call()
     return statistics.median(times)
+
+
+def _rounding(graph: _Graph, options: compiler.Options) -> Rounding:
+    from docc.report import measure_rounding
+
+    assert options.quantize
+    where = graph.recorder.target, graph.device
+    switched = cache(lambda: Switched(graph.imported, *where, options, graph.arguments))
+    with torch.no_grad(), progress("explaining", ""):
+        return measure_rounding(graph.imported.sdfg, options.quantize, lambda on: switched()(on))
 
 
 def _notes(graph: _Graph) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -21,6 +21,7 @@ class Settings:
     math: str = "fast"
     tune: bool = False
     quantize: str | None = None
+    exclude: Sequence[str] = ()
     frozen: bool = False
     on_compile: Callable[[dict[str, Any]], object] | None = None
 
@@ -33,9 +34,17 @@ class Settings:
             raise OptionError(f"frozen must be True or False, not {self.frozen!r}")
         if self.on_compile is not None and not callable(self.on_compile):
             raise OptionError(f"on_compile must be a function, not {self.on_compile!r}")
+        check_exclude(self.exclude, self.quantize)
 
     def for_compiler(self) -> compiler.Options:
         return compiler.Options(math=self.math, tune=self.tune, quantize=self.quantize)
+
+
+def check_exclude(exclude: object, quantize: object) -> None:
+    if not isinstance(exclude, list | tuple) or not all(isinstance(x, str) for x in exclude):
+        raise OptionError(f"exclude must be a list of names of modules, but is {exclude!r}")
+    if exclude and quantize is None:
+        raise OptionError("exclude names modules that quantize leaves alone, but quantize is None")
 
 
 def read_options(options: Mapping[str, Any]) -> Settings:

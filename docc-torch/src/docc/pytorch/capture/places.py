@@ -12,6 +12,7 @@ from torch import fx
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+)', re.MULTILINE)
 _ROOT = re.compile(r"^[LG]\['\w+'\]\.?")
 """Dynamo starts a module's path with the variable through which it reached it."""
+_TABLES = "_modules", "_parameters", "_buffers", "_orig_mod"
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent
 
 
@@ -28,6 +29,13 @@ def mark_places(aten: fx.GraphModule, names: Mapping[int, str]) -> None:
 
 def place_of(node: fx.Node, names: Mapping[int, str]) -> tuple[str, str, int]:
     return _module(node, names), *_line(node)
+
+
+def weight_name(placeholder: fx.Node) -> str:
+    """As in a state dict, for an input of Dynamo's graph."""
+    name = placeholder._dynamo_source.name  # type: ignore[attr-defined]
+    steps = re.findall(r"\['(.*?)'\]|[.[](\w+)", name)[1:]
+    return ".".join(x for step in steps if (x := "".join(step)) not in _TABLES)
 
 
 def _module(node: fx.Node, names: Mapping[int, str]) -> str:

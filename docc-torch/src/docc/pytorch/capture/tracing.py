@@ -24,9 +24,10 @@ from torch.utils._pytree import tree_leaves
 from docc.errors import UnsupportedError
 from docc.pytorch.capture.identity import identify
 from docc.pytorch.capture.overlap import guard_offsets, guard_overlap
-from docc.pytorch.capture.places import mark_places
+from docc.pytorch.capture.places import mark_places, weight_name
 from docc.pytorch.capture.recall import Shelf, Traced
 from docc.pytorch.lowerings import decompositions, whole_operators
+from docc.pytorch.translate.excluding import excluding, matching
 from docc.pytorch.translate.host import Boxed
 from docc.pytorch.translate.importer import Imported, import_graph
 from docc.pytorch.translate.layouts import unshared
@@ -53,14 +54,15 @@ def trace(
     inputs: Sequence[Any],
     build: Build,
     names: Mapping[int, str] | None = None,
+    exclude: Sequence[str] = (),
 ) -> Callable[..., Any]:
     """With `names` for `mark_places`, each origin has its place in the model."""
     guard_offsets(module, inputs)
     # A kept graph serves every model that computes the same, so it must name none of them.
-    shelf = _shelf_for(module, inputs) if names is None else None
+    shelf = _shelf_for(module, inputs) if names is None and not exclude else None
     if shelf is not None and (traced := shelf.recall()) is not None:
         return _direct(build(traced.imported, traced.devices), traced.dynamic)
-    function, traced = _decompose(module, inputs, build, names)
+    function, traced = _decompose(module, inputs, build, names, _excluded(module, inputs, exclude))
     if shelf is not None and traced is not None:
         shelf.keep(traced)
     return function
@@ -96,7 +98,11 @@ def _direct(run: Boxed, dynamic: dict[int, set[int]]) -> Callable[..., Any]:
 
 
 def _decompose(
-    module: fx.GraphModule, inputs: Sequence[Any], build: Build, names: Mapping[int, str] | None
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    build: Build,
+    names: Mapping[int, str] | None,
+    excluded: set[int],
 ) -> tuple[Callable[..., Any], Traced | None]:
     placeholders = module.graph.find_nodes(op="placeholder")
     outputs = [_example(x) for x in tree_leaves(module.graph.output_node().args[0])]
@@ -138,7 +144,8 @@ def _decompose(
                 if isinstance(result, descriptors.PlainAOTOutput) and result.idx in fresh
             },
         )
-        devices = devices_of(aten)
+        positions = [i for i, x in enumerate(arguments) if _dynamo_position(x) in excluded]
+        imported, devices = excluding(imported, positions), devices_of(aten)
         run = build(imported, devices)
         effects = TracingContext.get().fw_metadata
         if (
@@ -193,6 +200,18 @@ def _refuse_gradients(*_: object) -> NoReturn:
 def _weights(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
     pairs = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
     return {position for position, pair in enumerate(pairs) if _is_weight(*pair)}
+
+
+def _excluded(module: fx.GraphModule, inputs: Sequence[Any], patterns: Sequence[str]) -> set[int]:
+    """A graph knows its weights only by the way to them from its own function's variables."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    weights = _weights(module, inputs) if patterns else ()
+    names = {weight_name(placeholders[position]): position for position in weights}
+    advice = (
+        f" in this graph, whose weights have names such as {min(names, default='')!r}. A graph "
+        "break may have cut the model into parts. Mend that, or use docc.pytorch.compile."
+    )
+    return matching(patterns, names, advice) if names else set()
 
 
 def _is_weight(placeholder: fx.Node, value: object) -> bool:

@@ -47,7 +47,7 @@ def export(
     item for each method that needs one. Buffers that a method changes become state.
 
     `quantize` is "bf16", "int8" or "int4", and leaves alone the modules that `exclude` names. With
-    "int8", `calibration` gives samples of the inputs, from which the activations' steps are fixed.
+    "int8", `calibration` gives samples of the inputs, which settle how activations are rounded.
 
     `extras` are files and settings that the folder carries, such as a generator's tokenizer.
     """
@@ -81,7 +81,8 @@ def export(
         described = precision.excluding(described, exclude)
     if calibration is not None:
         described, weights = precision.calibrated(described, weights, calibration, options)
-    described, weights = exporter.round_weights(described, weights, options)
+    else:
+        described, weights = exporter.round_weights(described, weights, options)
     bundle, _ = exporter.compile_bundle(described, chosen, options)
     exporter.write_folder(path, bundle, weights, extras)
     return Path(path)

@@ -6,7 +6,6 @@ import copy
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -19,9 +18,12 @@ from docc.compiler import Options
 from docc.compiler.progress import progress, stage
 from docc.errors import InputError, OptionError
 from docc.model import Model, Weight
-from docc.passes.calibration import fixed_steps, with_ranges, with_steps
+from docc.passes.calibration import Statistics, calibrate, with_statistics
 from docc.passes.layers import exclude_layers
+from docc.pytorch.options import check_exclude
+from docc.pytorch.translate.excluding import matching
 from docc.runtime.tensors import Array
+from docc.sdfg.dtypes import float32
 
 Weights = dict[str, Array]
 
@@ -33,25 +35,12 @@ def check_arguments(quantize: str | None, calibration: object, exclude: object) 
         raise OptionError(f'calibration needs quantize="int8", but that is {quantize!r}')
     if not isinstance(calibration, Iterable | None) or isinstance(calibration, Mapping | str):
         raise OptionError(f"calibration must give samples, but is a {type(calibration).__name__}")
-    if not isinstance(exclude, list | tuple) or not all(isinstance(x, str) for x in exclude):
-        raise OptionError(f"exclude must be a list of names of modules, but is {exclude!r}")
-    if exclude and quantize is None:
-        raise OptionError("exclude names modules that quantize leaves alone, but quantize is None")
+    check_exclude(exclude, quantize)
 
 
 def excluding(model: Model, patterns: Sequence[str]) -> Model:
-    """A pattern names a module with all that it holds, or one weight."""
-    chosen = set()
-    for pattern in patterns:
-        found = {
-            number
-            for number, weight in enumerate(model.weights)
-            for name in weight.names
-            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        }
-        if not found:
-            raise OptionError(f"exclude has {pattern!r}, but no module with weights is called so")
-        chosen |= found
+    names = {name: number for number, weight in enumerate(model.weights) for name in weight.names}
+    chosen = matching(patterns, names)
     entries = [
         replace(e, sdfg=exclude_layers(e.sdfg, [c for c, n in e.weights.items() if n in chosen]))
         for e in model.entries
@@ -62,32 +51,32 @@ def excluding(model: Model, patterns: Sequence[str]) -> Model:
 def calibrated(
     model: Model, weights: Weights, samples: Iterable[Any], options: Options
 ) -> tuple[Model, Weights]:
-    """With fixed steps as weights of their own. It logs the error on the first samples."""
+    """Rounded, with its settings as weights of their own. It logs the first samples' error."""
     (entry,) = model.entries
-    sdfg, ends = with_ranges(entry.sdfg)
-    outputs = [*entry.outputs, *((f"docc.end{n}", c) for n, c in enumerate(ends))]
+    sdfg, added = with_statistics(entry.sdfg)
+    outputs = [*entry.outputs, *((f"docc.statistic{n}", c) for n, c in enumerate(added))]
     measuring = replace(model, entries=[replace(entry, sdfg=sdfg, outputs=outputs)])
     exact = _on_cpu(measuring, weights, Options(options.math))
-    steps, compared = _measured_steps(exact, samples, len(entry.outputs))
+    statistics, compared = _measured(exact, samples, len(entry.outputs))
 
-    sdfg, parameters = with_steps(entry.sdfg)
-    names = [f"docc.{kind}{n}" for n in range(len(steps) // 2) for kind in ("steps", "zero")]
-    added = [Weight((x,), c.dtype, c.shape, True) for x, c in zip(names, parameters, strict=True)]
-    numbers = {c.name: number for number, c in enumerate(parameters, len(model.weights))}
-    entry = replace(entry, sdfg=sdfg, weights={**entry.weights, **numbers})
-    model = Model([entry], [*model.weights, *added])
-    weights = weights | dict(zip(names, steps, strict=True))
+    sdfg, settings = calibrate(entry.sdfg, statistics)
+    numbers = {x.container.name: number for number, x in enumerate(settings, len(model.weights))}
+    model = Model(
+        [replace(entry, sdfg=sdfg, weights={**entry.weights, **numbers})],
+        [*model.weights, *(Weight((x.name,), float32, x.value.shape, True) for x in settings)],
+    )
+    weights = weights | {x.name: x.value for x in settings}
+    model, weights = exporter.round_weights(model, weights, options)
     _log_errors(_on_cpu(model, weights, options), compared)
     return model, weights
 
 
-def _measured_steps(
+def _measured(
     exact: Program, samples: Iterable[Any], count: int
-) -> tuple[list[Array], list[tuple[Any, list[Array]]]]:
+) -> tuple[list[Statistics], list[tuple[Any, list[Array]]]]:
     """Also gives the first samples, each with the first `count` outputs: the model's own."""
-    lows: list[Array] = []
-    highs: list[Array] = []
-    compared = []
+    total: list[Statistics] = []
+    compared, width = [], len(Statistics._fields)
     with progress("calibrating", "reading samples"):
         for number, sample in enumerate(samples):
             stage(f"sample {number}")
@@ -95,17 +84,16 @@ def _measured_steps(
                 results = _call(exact, sample)
             except InputError as error:
                 raise InputError(f"calibration sample {number}: {error}") from None
-            low, high = results[count::2], results[count + 1 :: 2]
-            lows = list(map(np.minimum, lows or low, low))
-            highs = list(map(np.maximum, highs or high, high))
-            if not all((x < np.inf).all() for x in (*highs, *(-x for x in lows))):
+            found = [Statistics(*results[n : n + width]) for n in range(count, len(results), width)]
+            if not all(np.isfinite([x.squares, x.gains]).all() for x in found):
                 raise InputError(f"calibration sample {number} gives a layer a NaN or an infinity")
+            total = list(map(Statistics.joined, total, found)) or found
             if number < _COMPARED_SAMPLES:
                 # An iterator may fill the same tensors again.
                 compared.append((copy.deepcopy(_detached(sample)), results[:count]))
     if not compared:
         raise OptionError("calibration is empty. Give at least one sample, or None.")
-    return [x for ends in zip(lows, highs, strict=True) for x in fixed_steps(*ends)], compared
+    return total, compared
 
 
 def _log_errors(rounded: Program, compared: Sequence[tuple[Any, list[Array]]]) -> None:
@@ -125,11 +113,12 @@ def _on_cpu(model: Model, weights: Weights, options: Options) -> Program:
 
 
 def _call(program: Program, sample: Any) -> list[Array]:
-    """Each sample starts from the state that the model has now."""
-    sample, session = _detached(sample), program.session()
-    if isinstance(sample, Mapping):
-        return session(**{name: x for name, x in sample.items() if _is_array(x)})
-    return session(*filter(_is_array, tree_leaves(sample)))
+    """Each sample starts from the state that the model has now. Labels follow the inputs."""
+    sample, session, names = _detached(sample), program.session(), program.input_names
+    first = sample[0] if isinstance(sample, tuple | list) and sample else sample
+    if isinstance(first, Mapping) and (first is sample or first.keys() >= set(names)):
+        return session(**{name: x for name, x in first.items() if name in names})
+    return session(*[x for x in tree_leaves(sample) if _is_array(x)][: len(names)])
 
 
 def _detached(sample: Any) -> Any:
