@@ -153,8 +153,8 @@ def test_the_architecture_is_found_and_others_are_refused(program, stand_in):
 
 @pytest.mark.parametrize("spec", ["cuda:sm_90"])
 def test_a_driver_that_is_older_than_nvrtc_is_named(stand_in, monkeypatch):
-    monkeypatch.setattr("docc_target_cuda.nvrtc.major_version", lambda: 14)
-    with pytest.raises(TargetError, match=r"driver is for CUDA 13.*cuda-toolkit\[nvrtc\]==13"):
+    monkeypatch.setattr("docc_target_cuda.nvrtc.major_version", lambda: 100)
+    with pytest.raises(TargetError, match=r"driver is for CUDA 99.*cuda-toolkit\[nvrtc\]==99"):
         find_target("cuda")
     assert find_target("cuda:sm_80").gpu.name == "sm_80"
 

@@ -52,7 +52,7 @@ static int current_device(void) { return stack.depth ? stack.contexts[stack.dept
 
 DOCC_EMULATED int cuGetErrorString(int code, const char **text) { return *text = complaint, 0; }
 
-DOCC_EMULATED int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
+DOCC_EMULATED int cuDriverGetVersion(int *version) { return *version = 99000, 0; } /* Newer than any NVRTC. */
 
 DOCC_EMULATED int cuDeviceGet(int *device, int index) {
   ENTER(false);

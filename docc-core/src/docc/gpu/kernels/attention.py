@@ -189,7 +189,7 @@ class FusedAttention(MatrixOperation):
         """Turn a tile of products into scores. Most tiles lie clear of the masks."""
         body, unmasked = products.writer.body, replace(self.attention, causal=False)
         if (given := bias) is not None:
-            whole_tiles = (*bias.shape[:-1], ceil_div(shape[1], self.keys) * self.keys)
+            whole_tiles = (*given.shape[:-1], ceil_div(shape[1], self.keys) * self.keys)
             bias = Field.of(
                 whole_tiles, lambda *at: guarded(given.at(*at), op("lt", at[-1], shape[1]))
             )
