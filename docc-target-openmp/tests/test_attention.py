@@ -29,7 +29,37 @@ def test_attention(program, seed):
         causal = mask is None and random.random() < 0.7
         program.output(views.transpose(products.attention(q, k, v, mask, causal), 1, 2))
     listing = program.check()
-    assert (listing.count("DecodeAttention"), listing.count("TiledAttention")) == (1, 2)
+    assert listing.count("= DecodeAttention") == 1
+    assert listing.count("= TiledAttention") + listing.count("= CachedAttention") == 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_attention_over_a_cache_copies_no_keys(program, seed):
+    """One kernel takes a step and a prompt. Windows hide whole runs of keys, or all of them."""
+    dtype, cap = [float32, bfloat16][seed == 1], [None, 2.0][seed == 2]
+    heads, shared, features = [(6, 2, 32), (4, 4, 16), (3, 1, 21), (18, 1, 8), (4, 2, 70)][seed]
+    queries, past = program.symbol(1), program.symbol(0, low=0)
+    q = program.input(1, heads, queries, 24, dtype=dtype, order=[0, 2, 1, 3])
+    k, v = (
+        program.input(1, shared, past + queries, n, dtype=dtype, order=[0, 2, 1, 3])
+        for n in (24, features)
+    )
+    mask = program.input(queries, past + queries, dtype=boolean)
+    program.output(views.transpose(products.attention(q, k, v, mask, cap=cap), 1, 2))
+    for count, before, window in [
+        (1, 0, 9),
+        (1, 500, 999),
+        (2, 130, 40),
+        (3, 70, 0),
+        (50, 400, 390),
+    ]:
+        program.sizes.update({queries: count, past: before})
+        inputs = random_inputs(program.sdfg, program.sizes)
+        behind = np.arange(before, before + count)[:, None] - np.arange(before + count)
+        inputs[-1][...] = (behind >= 0) & (behind < window)
+        listing = program.check(inputs)
+    assert "= TiledAttention" not in listing
+    assert listing.count("transient") == (dtype is bfloat16)  # The queries are widened.
 
 
 def spelt_out(program, queries, safe=False):

@@ -12,7 +12,7 @@ from docc.passes.implement import Planned
 from docc.runtime.memory import ALIGNMENT
 from docc.sdfg.dtypes import DType, boolean, int64
 from docc.sdfg.nodes import Field
-from docc.sdfg.scalar import Expr, Memlet, all_of, const, select, within
+from docc.sdfg.scalar import TRUE, Expr, Memlet, all_of, const, select, within
 from docc.sdfg.strides import unflatten
 from docc.sdfg.symbolic import Size, hint, round_up, volume
 from docc_target_openmp.isa.cpu import Cpu
@@ -36,7 +36,19 @@ class Writer:
 
     def scratch(self, dtype: DType, count: Size, name: str) -> Pointer:
         """Memory of this thread's own, for what is too large or too variable for the stack."""
-        address = intrinsic("docc_scratch", TEAM, self.scratch_bytes)
+        return self._reserve("docc_scratch", dtype, count, name)
+
+    def common_scratch(self, dtype: DType, count: Size, name: str) -> Pointer:
+        """The same memory for all threads. They `wait` before they read what another wrote."""
+        return self._reserve("docc_common_scratch", dtype, count, name)
+
+    def wait(self) -> None:
+        """For the other threads, if the loops so far were shared."""
+        if self.parallel:
+            self.body.call("docc_finish", TEAM, TRUE, -1)
+
+    def _reserve(self, macro: str, dtype: DType, count: Size, name: str) -> Pointer:
+        address = intrinsic(macro, TEAM, self.scratch_bytes)
         self.scratch_bytes = self.scratch_bytes + round_up(count * dtype.bytes, ALIGNMENT)
         return self.body.pointer(address, dtype, name)
 
@@ -74,7 +86,8 @@ class Writer:
             )
             return first, last
 
-        if count == 1 or (isinstance(cycles, int) and cycles < _WORTH_SHARING):
+        is_small = count == 1 or (isinstance(cycles, int) and cycles < _WORTH_SHARING)
+        if is_small and not self.parallel:
             yield 0, count
             return
         self.parallel = True

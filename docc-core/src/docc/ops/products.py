@@ -13,7 +13,7 @@ from docc.ops.tensor import Scalar, Tensor, differ, replaced
 from docc.ops.views import expand, reshape, squeeze, transpose, unsqueeze
 from docc.sdfg import Operation
 from docc.sdfg.dtypes import DType, boolean
-from docc.sdfg.operations import Attention, Matmul
+from docc.sdfg.operations import Attention, CappedAttention, Matmul
 from docc.sdfg.scalar import Expr, cast, const, fresh_axes, reduce, select
 from docc.sdfg.symbolic import Size, volume
 
@@ -77,13 +77,16 @@ def attention(
     mask: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """Scaled dot-product attention over [..., heads, tokens, features].
 
     `k` and `v` may have fewer heads, each serving a run of the queries' heads. A bool mask says
-    which keys a query sees; a float mask is added to the scores.
+    which keys a query sees; a float mask is added to the scores. With `cap`, a score `s` first
+    becomes `tanh(s / cap) * cap`.
     """
-    operation, operands = _attention(q, k, v, mask, causal, scale)
+    plain, operands = _attention(q, k, v, mask, causal, scale)
+    operation = plain if cap is None else CappedAttention(plain.scale, causal, cap=cap)
     return call(operation, operands, (*operands[0].shape[:-1], v.shape[-1]), q.dtype)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from docc.sdfg.dtypes import float32, float64, int32, int64
 from docc.sdfg.graph import Graph
@@ -145,7 +145,7 @@ class GroupedMatmul(Operation):
 
 
 @dataclass(frozen=True)
-class Attention(Operation):
+class Attending(Operation):
     """softmax(q @ k' * scale + bias) @ v.
 
     The operands are q [*batch, l, e], k [*batch, s, e], v [*batch, s, f] and, if there is one, a
@@ -168,8 +168,11 @@ class Attention(Operation):
         pairs = queries * seen - seen * (seen - 1) // 2 if self.causal else queries * keys
         return volume(batch) * pairs * (features + shape[-1])
 
+    def scaled(self, product: Expr) -> Expr:
+        return product * self.scale
+
     def score(self, product: Expr, bias: Field | None, at: Sequence[Size]) -> Expr:
-        value = product * self.scale
+        value = self.scaled(product)
         if bias is not None:
             value = value + cast(bias.at(*at), value.dtype)
         return select(op("le", at[-1], at[-2]), value, -math.inf) if self.causal else value
@@ -195,6 +198,21 @@ class Attention(Operation):
         if self.causal:
             return _causal_product(graph, weights, v)
         return graph.call(Matmul(), [weights, v], (*shape[:-1], v.shape[-1]), wide)
+
+
+@dataclass(frozen=True)
+class Attention(Attending):
+    """The usual kind. A plan for it need not know of the other."""
+
+
+@dataclass(frozen=True)
+class CappedAttention(Attending):
+    """Before the bias is added, each score is squeezed to between `-cap` and `cap`."""
+
+    cap: float = field(kw_only=True)
+
+    def scaled(self, product: Expr) -> Expr:
+        return op("tanh", product * (self.scale / self.cap)) * self.cap
 
 
 def _causal_product(graph: Graph, weights: Field, v: Field) -> Field:

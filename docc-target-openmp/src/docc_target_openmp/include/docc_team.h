@@ -19,6 +19,7 @@ typedef struct docc_team {
   docc_share *shares;
   int64_t turn, helping;
   int64_t first, last; /* The items that it claimed last. */
+  char *first_scratch; /* That of the first thread. */
 } docc_team;
 
 typedef void docc_region(const docc_call *call, docc_team *team);
@@ -29,7 +30,8 @@ int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel)
 
 /* Gives each thread `bytes` of the workspace, from `start` on, as the next kernel's scratch. */
 #define docc_lend(call, team, start, bytes) \
-  ((team)->scratch = (call)->workspace + (start) + (team)->thread * (bytes))
+  ((team)->first_scratch = (call)->workspace + (start), \
+   (team)->scratch = (team)->first_scratch + (team)->thread * (bytes))
 
 /* Ends a kernel: waits for the whole team if asked, and adds the time to `timer` unless negative. */
 void docc_finish(docc_team *team, bool wait, int64_t timer);
@@ -48,5 +50,6 @@ bool docc_claim(docc_team *team, int64_t count, int64_t grain, int64_t least);
 #define docc_last(team, count) ((count) * ((team)->thread + 1) / (team)->threads)
 #define docc_leads(team) ((team)->thread == 0)
 #define docc_scratch(team, offset) ((team)->scratch + (offset))
+#define docc_common_scratch(team, offset) ((team)->first_scratch + (offset))
 
 #endif

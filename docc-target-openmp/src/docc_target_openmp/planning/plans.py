@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from docc.passes.implement import Plan, Site
-from docc.schedule.packing import transposed
 from docc.sdfg.graph import Graph
 from docc.sdfg.operations import (
     Argsort,
-    Attention,
+    Attending,
     Conv,
     GroupedMatmul,
     IntegerProduct,
@@ -20,16 +19,15 @@ from docc.sdfg.operations import (
 )
 from docc.sdfg.symbolic import span, volume
 from docc_target_openmp.isa.cpu import Cpu
-from docc_target_openmp.isa.microkernel import Tile, tiles_for
-from docc_target_openmp.kernels.attention import DecodeAttention, TiledAttention
+from docc_target_openmp.isa.microkernel import Tile
 from docc_target_openmp.kernels.gemm import TiledMatmul
 from docc_target_openmp.kernels.ordered import MergeSort, RunningScan
+from docc_target_openmp.planning.attention import attention_plan
 from docc_target_openmp.planning.convolutions import convolution_plans
 from docc_target_openmp.planning.integers import grouped_plans, integer_plans
 from docc_target_openmp.planning.packing import (
     packed_panels,
     tile_choices,
-    weight_type,
     with_contiguous_rows,
 )
 
@@ -48,8 +46,8 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
             yield from integer_plans(site, integers, cpu)
         case GroupedMatmul() as product:
             yield from grouped_plans(site, product, cpu)
-        case Attention() as attention:
-            yield from _attention(site, attention, cpu)
+        case Attending() as attention:
+            yield attention_plan(site, attention, cpu)
         case Scan(name):
             yield Plan("running", 0, lambda g: g.add(replace(node, operation=RunningScan(name))))
         case Argsort(descending):
@@ -72,21 +70,3 @@ def _matmul(site: Site, cpu: Cpu) -> Iterator[Plan]:
     for tile in tile_choices(site, cpu, columns, a.shape[-1]):
         cycles = tile.cycles(volume(a.shape[:-1]), columns, a.shape[-1])
         yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
-
-
-def _attention(site: Site, attention: Attention, cpu: Cpu) -> Iterator[Plan]:
-    node, (q, k, v, *biases) = site.node, site.node.operands
-    keys, features = v.shape[-2:]
-
-    def decode(graph: Graph) -> None:
-        graph.add(replace(node, operation=DecodeAttention(attention, keys, features)))
-
-    def tiled(graph: Graph) -> None:
-        tiles = [tiles_for(cpu, weight_type(k.dtype), columns)[0] for columns in (keys, features)]
-        matrices = transposed(k), v
-        packed = (packed_panels(graph, x, t) for x, t in zip(matrices, tiles, strict=True))
-        operands = (with_contiguous_rows(graph, q), *packed, *biases)
-        operation = TiledAttention(attention, keys, features, *tiles)
-        graph.add(replace(node, operation=operation, operands=operands))
-
-    yield Plan("decode", 0, decode) if span(q.shape[-2])[1] <= 3 else Plan("tiled", 0, tiled)

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import cache_utils, masking_utils
+from transformers import cache_utils
 
 from docc.errors import OptionError, UnsupportedError
+from docc.pytorch.generation.attention import ATTENTION
 
-_ATTENTION = "docc"
 _KEY_VALUE_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
 
@@ -34,7 +34,7 @@ class Decoder(nn.Module):
         _check_kind(model)
         # It gets another mode and another attention. Only its parameters are the user's own.
         self.model = copy.deepcopy(model, {id(x): x for x in model.parameters()}).eval()
-        self.model.set_attn_implementation(_ATTENTION if model.is_backend_compatible() else "eager")
+        self.model.set_attn_implementation(ATTENTION if model.is_backend_compatible() else "eager")
         config = model.config.get_text_config(decoder=True)
         self.positions: int | None = getattr(config, "max_position_embeddings", None)
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
@@ -91,41 +91,3 @@ class _Layer(cache_utils.DynamicLayer):
 
     def get_seq_length(self) -> int:
         return self.held[0].shape[0]
-
-
-def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """Unlike those of `transformers`, it takes one path for all lengths, and repeats no keys."""
-    for name in ("s_aux", "position_bias"):
-        if options.get(name) is not None:
-            raise UnsupportedError(f"its attention takes {name}")
-    if attention_mask is None:
-        raise UnsupportedError("its attention gets no causal mask")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if softcap is None:
-        mixed = nn.functional.scaled_dot_product_attention(
-            query, key, value, attention_mask, scale=scale, enable_gqa=True
-        )
-    else:
-        group = query.shape[1] // key.shape[1]
-        keys, values = (x.float().repeat_interleave(group, 1) for x in (key, value))
-        scores = torch.tanh(query.float() @ keys.mT * (scale / softcap)) * softcap
-        bias = torch.where(attention_mask, 0.0, -torch.inf)
-        mixed = (torch.softmax(scores + bias, -1) @ values).to(query.dtype)
-    return mixed.transpose(1, 2).contiguous(), None
-
-
-def _mask(**arguments: Any) -> Any:
-    return masking_utils.sdpa_mask(**arguments | {"allow_is_causal_skip": False})
-
-
-transformers.AttentionInterface.register(_ATTENTION, _attend)
-transformers.AttentionMaskInterface.register(_ATTENTION, _mask)

@@ -1,0 +1,1 @@
+"""Attention as one kernel, whose scores never leave the cache."""
