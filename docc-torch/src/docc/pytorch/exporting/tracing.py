@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -188,45 +188,49 @@ def _decompose(
     kinds: list[type] = []
     interpreter = fx.Interpreter(program.graph_module)
 
-    class Flat(torch.nn.Module):
-        def forward(self, *given: Any) -> tuple[torch.Tensor, ...]:
-            tensors = [_as_traced(x, s.example) for x, s in zip(given, sources, strict=False)]
-            arguments = graph_arguments(program, sources, tensors)
-            # Through an interpreter, each new node gets the module and the line of its source.
-            with GuardedSlices(), fx.traceback.preserve_node_meta():
-                values = interpreter.run(*arguments, enable_io_processing=False)
-            results, updates = [], []
-            for spec, value in zip(specs, values, strict=True):
-                if spec.kind is OutputKind.USER_OUTPUT:
-                    results.append(value)
-                elif spec.kind is OutputKind.USER_INPUT_MUTATION:
-                    updates.append((by_node[str(spec.target)], value))
-                elif inner_name(str(spec.target)) in named:
-                    updates.append((named[inner_name(str(spec.target))], value))
-                else:
-                    raise UnsupportedError(f"{spec.arg.name!r} is an effect that needs PyTorch")
-            kinds[:] = map(type, results)
-            if updates:
-                # A functional program gives new values, while its results may still view the old.
-                results = [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
-            for position, value in [(position, value.clone()) for position, value in updates]:
-                tensors[position].copy_(value)
-            for original, x in zip(given, tensors, strict=False):
-                if x is not original and has_data_mutation(x):
-                    original.copy_(x)
-            return tuple(_as_tensor(x) for x in results if x is not None)
+    def flat(*given: Any) -> tuple[torch.Tensor, ...]:
+        tensors = [_as_traced(x, s.example) for x, s in zip(given, sources, strict=False)]
+        arguments = graph_arguments(program, sources, tensors)
+        # Through an interpreter, each new node gets the module and the line of its source.
+        with GuardedSlices(), fx.traceback.preserve_node_meta():
+            values = interpreter.run(*arguments, enable_io_processing=False)
+        results, updates = [], []
+        for spec, value in zip(specs, values, strict=True):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results.append(value)
+            elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+                updates.append((by_node[str(spec.target)], value))
+            elif inner_name(str(spec.target)) in named:
+                updates.append((named[inner_name(str(spec.target))], value))
+            else:
+                raise UnsupportedError(f"{spec.arg.name!r} is an effect that needs PyTorch")
+        kinds[:] = map(type, results)
+        if updates:
+            # A functional program gives new values, while its results may still view the old.
+            results = [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
+        for position, value in [(position, value.clone()) for position, value in updates]:
+            tensors[position].copy_(value)
+        for original, x in zip(given, tensors, strict=False):
+            if x is not original and has_data_mutation(x):
+                original.copy_(x)
+        return tuple(_as_tensor(x) for x in results if x is not None)
 
-    return *functional_graph(Flat(), fakes, sizes), kinds
+    return *functional_graph(flat, fakes, sizes), kinds
 
 
 def functional_graph(
-    module: torch.nn.Module, fakes: Sequence[torch.Tensor], sizes: DynamicSizes
+    function: Callable[..., Any], fakes: Sequence[torch.Tensor], sizes: DynamicSizes
 ) -> tuple[fx.GraphModule, list[int]]:
-    """Of a module that takes the tensors and then the sizes. Also gives the tensors it changes."""
+    """`function` takes the tensors and then the sizes. Also gives the positions that it changes."""
+
+    class Flat(torch.nn.Module):
+        def forward(self, *given: Any) -> Any:
+            return function(*given)
+
     # Choosing among PyTorch's own kernels would guard on sizes, as on a batch below 16.
     with sizes.mode, whole_operators(), _ignore_backend_decomps():
         aten, signature = aot_export_module(
-            module, [*fakes, *sizes.values], trace_joint=False, decompositions=decompositions()
+            Flat(), [*fakes, *sizes.values], trace_joint=False, decompositions=decompositions()
         )
     assert isinstance(aten, fx.GraphModule)
     changed = map(signature.user_inputs.index, signature.user_inputs_to_mutate.values())

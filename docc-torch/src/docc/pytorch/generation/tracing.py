@@ -6,13 +6,17 @@ own. So the decoder is traced directly, with two symbols, and the graph is then 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _compiling_state_context
+from torch._ops import OpOverload
+from torch.export._trace import _ignore_backend_decomps
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from docc.errors import UnsupportedError
 from docc.model import Dimension
@@ -23,6 +27,7 @@ from docc.pytorch.exporting.slices import GuardedSlices
 from docc.pytorch.exporting.sources import Source
 from docc.pytorch.exporting.tracing import Traced, functional_graph, take_size_assertions
 from docc.pytorch.generation.decoder import Decoder
+from docc.pytorch.lowerings import decompositions, whole_operators
 
 _USUAL_TOKENS, _USUAL_PAST = 32, 256
 """Hints for the cost models."""
@@ -40,12 +45,11 @@ def trace_decoder(decoder: Decoder, max_length: int) -> Traced:
     tokens = sizes.declare(Dimension("tokens", 0, 1), 1, max_length, next(usual))
     past = sizes.declare(Dimension("past", GROWING_STATE, 0), 0, max_length, next(usual))
 
-    class Flat(torch.nn.Module):
-        def forward(self, ids: Tensor, *rest: Any) -> Any:
-            given = zip(weights, rest[len(cache) :], strict=False)
-            named = {f"model.{source.names[0]}": x for source, x in given}
-            with _compiling_state_context(), GuardedSlices():
-                return torch.func.functional_call(decoder, named, (ids, *rest[: len(cache)]))
+    def step(ids: Tensor, *rest: Any) -> Any:
+        given = zip(weights, rest[len(cache) :], strict=False)
+        named = {f"model.{source.names[0]}": x for source, x in given}
+        with _compiling_state_context(), GuardedSlices():
+            return torch.func.functional_call(decoder, named, (ids, *rest[: len(cache)]))
 
     with size_oblivious():
         with sizes.mode:
@@ -54,7 +58,7 @@ def trace_decoder(decoder: Decoder, max_length: int) -> Traced:
         names = ["ids", *(f"docc.cache{n}" for n in range(len(cache)))]
         inputs = [Source([name], [], x) for name, x in zip(names, fakes, strict=True)]
         fakes += [sizes.fake(x.example) for x in weights]
-        aten, changed = functional_graph(Flat(), fakes, sizes)
+        aten, changed = _functional_graph(step, fakes, sizes)
     if min(changed, default=len(inputs)) < len(inputs):
         raise UnsupportedError("it changes the tokens or the cached keys and values in place")
     facts = [*sizes.conditions(), *take_size_assertions(aten, sizes)]
@@ -64,6 +68,19 @@ def trace_decoder(decoder: Decoder, max_length: int) -> Traced:
     traced = Traced(inputs, weights, sizes, aten, changed, outputs, False, conditions, [])
     _try_in_pieces(traced, ids, [x[:0] for x in cache], expected)
     return traced
+
+
+def _functional_graph(
+    step: Callable[..., Any], fakes: Sequence[Tensor], sizes: DynamicSizes
+) -> tuple[fx.GraphModule, list[int]]:
+    """Few decoders write to a tensor. The rest are spared AOT autograd, which is twice as slow."""
+    with sizes.mode, whole_operators(), _ignore_backend_decomps(), enable_python_dispatcher():
+        aten = make_fx(step, decompositions())(*fakes, *sizes.values)
+    operators = (node.target for node in aten.graph.nodes if isinstance(node.target, OpOverload))
+    if any(operator._schema.is_mutable for operator in operators):
+        return functional_graph(fx.Interpreter(aten).run, fakes, sizes)
+    aten.graph.eliminate_dead_code()
+    return aten, []
 
 
 def _weights(model: torch.nn.Module) -> list[Source]:
