@@ -1,46 +1,200 @@
-"""Time SmolLM2-135M's generate() with docc and its peers: python benchmarks/generate.py"""
+"""An exported language model beside llama.cpp: python benchmarks/generate.py FOLDER
+
+FOLDER keeps the exports and the GGUF files, so that a second run only measures.
+"""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
+import functools
+import pydoc_data.topics
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Protocol
 
+import llamacpp
+import numpy as np
 import torch
-from models import BACKENDS, language_model
-from timing import interleaved
+import transformers
+from timing import PAUSE
+
+import docc.pytorch
+from docc.plugins import find_target
+from docc.report.machine import WORKING_SETS, Machine
+from docc.runtime import GraphExecutor
+
+PRECISIONS = {"float32": "F32", "int8": "Q8_0", "int4": "Q4_0"}
+"""Each of docc's, and its peer in llama.cpp."""
+MAX_LENGTH, PROMPT, CONTEXT, STEPS, COMPARED = 2560, 192, 2000, 64, 256
+"""In tokens."""
 
 
-def generator(backend: str, dtype: torch.dtype, tokens: int) -> Callable[[], torch.Tensor]:
-    model, prompt = language_model(dtype)
-    if backend in BACKENDS:
-        model.forward = torch.compile(model.forward, **BACKENDS[backend])
-    counts = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    return lambda: model.generate(**prompt, **counts, do_sample=False)
+class Session(Protocol):
+    def feed(self, ids: np.ndarray) -> np.ndarray:
+        """Appends tokens, and gives the logits of the next."""
+
+    def reset(self) -> None: ...
+
+
+class DoccSession:
+    def __init__(self, folder: Path, threads: int) -> None:
+        executor = GraphExecutor(folder, "cpu")
+        executor.threads = threads
+        self._session = executor.session()
+        self.reset = self._session.reset
+
+    def feed(self, ids: np.ndarray) -> np.ndarray:
+        return self._session(ids[None])[0][0]
+
+
+class Files:
+    """What is made of the model. Each file is made when it is first needed, and then kept."""
+
+    def __init__(self, name: str, folder: Path, export_again: bool) -> None:
+        self._name, self._export_again = name, export_again
+        self._folder = folder / Path(name).name
+        self._folder.mkdir(parents=True, exist_ok=True)
+
+    @functools.cached_property
+    def _model(self) -> transformers.PreTrainedModel:
+        return transformers.AutoModelForCausalLM.from_pretrained(self._name, dtype=torch.float32)
+
+    def _kept(self, name: str, make: Callable[[Path], object]) -> Path:
+        if not (path := self._folder / name).exists():
+            make(draft := path.with_stem("draft"))
+            draft.rename(path)
+        return path
+
+    def export(self, precision: str) -> Path:
+        path, started = self._folder / f"docc-{precision}", time.perf_counter()
+        if self._export_again or not path.exists():
+            quantize = None if precision == "float32" else precision
+            docc.pytorch.export_generator(self._model, path, MAX_LENGTH, quantize=quantize)
+            print(f"Exported in {precision} in {time.perf_counter() - started:.0f} s.")
+        return path
+
+    def gguf(self, kind: str) -> Path:
+        whole = self._kept("F32.gguf", lambda path: llamacpp.write_gguf(self._model, path))
+        return self._kept(f"{kind}.gguf", lambda path: llamacpp.quantize(whole, path, kind))
+
+    def reference(self) -> Mapping[str, np.ndarray]:
+        """English text as tokens, with eager's logits for it and generate()'s continuation."""
+
+        @torch.no_grad()
+        def make(path: Path) -> None:
+            # From Python's language reference, which every interpreter has.
+            parts = (pydoc_data.topics.topics[x] for x in ("objects", "execmodel", "types"))
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self._name)
+            text = " ".join(" ".join(parts).split()[:MAX_LENGTH])
+            ids = tokenizer(text, return_tensors="pt").input_ids
+            counts = {"max_new_tokens": STEPS, "eos_token_id": None, "repetition_penalty": 1}
+            greedy = self._model.generate(ids[:, :PROMPT], do_sample=False, **counts)
+            logits = self._model(ids[:, :COMPARED]).logits
+            np.savez(path, ids=ids[0], logits=logits[0], greedy=greedy[0, PROMPT:])
+
+        return dict(np.load(self._kept("eager.npz", make)))
+
+
+def greedy(session: Session, prompt: np.ndarray) -> list[int]:
+    session.reset()
+    tokens = [session.feed(prompt).argmax()]
+    while len(tokens) < STEPS:
+        tokens.append(session.feed(np.array(tokens[-1:])).argmax())
+    return tokens
+
+
+def divergence(session: Session, ids: np.ndarray, expected: np.ndarray) -> float:
+    """The mean KL divergence from eager, over tokens that are fed one by one."""
+    session.reset()
+    logits = np.array([session.feed(ids[n : n + 1]).copy() for n in range(len(expected))])
+    ours, theirs = (torch.from_numpy(x).double().log_softmax(1) for x in (logits, expected))
+    return float((theirs.exp() * (theirs - ours)).sum(1).mean())
+
+
+def rates(
+    sessions: Mapping[str, Session], pieces: list[np.ndarray], rounds: int, resets: bool
+) -> dict[str, float]:
+    """The median tokens per second. The sessions take turns, so that all meet the same machine."""
+    samples: dict[str, list[float]] = {name: [] for name in sessions}
+    for _ in range(rounds):
+        for name, session in sessions.items():
+            time.sleep(PAUSE)
+            if resets:
+                session.reset()
+            started = time.perf_counter()
+            for piece in pieces:
+                session.feed(piece)
+            samples[name].append(sum(map(len, pieces)) / (time.perf_counter() - started))
+    return {name: statistics.median(each) for name, each in samples.items()}
+
+
+def compare(
+    sessions: Mapping[str, Session], reference: Mapping[str, np.ndarray], rounds: int
+) -> dict[str, dict[str, float]]:
+    ids = reference["ids"]
+    steps = np.split(ids[:STEPS], STEPS)
+    found = {"KL": {name: divergence(x, ids, reference["logits"]) for name, x in sessions.items()}}
+    found["prompt"] = rates(sessions, [ids[:PROMPT]], rounds, resets=True)
+    found["decoding"] = rates(sessions, steps, rounds, resets=True)
+    # Each round goes on from the last, so they start a little short of the context and end past it.
+    rates(sessions, [ids[: CONTEXT - STEPS]], 1, resets=True)
+    found["long"] = rates(sessions, steps[: 2 * STEPS // rounds], rounds, resets=False)
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--no-inductor", action="store_true", help="it takes minutes to compile")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=[*PRECISIONS])
+    parser.add_argument("--rounds", type=int, default=5, help="0 only makes the files")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--export-again", action="store_true", help="after a change to docc")
     arguments = parser.parse_args()
-    # The contenders share one forward function, and so one count of compilations.
-    torch._dynamo.config.recompile_limit = 64
-    cases = [(name, dtype) for name in ("docc", "eager") for dtype in ("float32", "bfloat16")]
-    cases += [] if arguments.no_inductor else [("Inductor", "float32")]
-    calls = {
-        f"{name}, {dtype}": generator(name, getattr(torch, dtype), arguments.tokens)
-        for name, dtype in cases
-    }
-    with torch.no_grad():
-        texts = {name: call() for name, call in calls.items()}
-        if not torch.equal(texts["docc, float32"], texts["eager, float32"]):
-            raise SystemExit("docc and eager chose different tokens")
-        times = interleaved(calls, arguments.rounds)
-    print("| | tokens per second | against eager, float32 |\n| --- | --- | --- |")
-    for name, seconds in times.items():
-        ratio = times["eager, float32"] / seconds
-        print(f"| {name} | {arguments.tokens / seconds:.1f} | {ratio:.2f} |")
+    files = Files(arguments.model, arguments.folder, arguments.export_again)
+    paths = {x: (files.export(x), files.gguf(PRECISIONS[x])) for x in arguments.precisions}
+    reference, threads = files.reference(), arguments.threads
+    bandwidth = Machine(find_target("openmp"), "fast", threads).bandwidth(WORKING_SETS[-1])
+    if not arguments.rounds:
+        return
+
+    print(f"{arguments.model}, {threads} threads, {bandwidth / 1e9:.1f} GB/s from memory\n")
+    columns = (
+        "decoding, tokens/s",
+        "of bandwidth",
+        f"at {CONTEXT:,} tokens",
+        f"{PROMPT}-token prompt",
+    )
+    print("| |", " | ".join([*columns, "KL from eager", "weights, MB"]), "|\n" + "| --- " * 7 + "|")
+    for precision, (export, gguf) in paths.items():
+        ours, theirs = f"docc, {precision}", f"llama.cpp, {PRECISIONS[precision]}"
+        sessions: dict[str, Session] = {
+            ours: DoccSession(export, threads),
+            theirs: llamacpp.Session(gguf, MAX_LENGTH, threads),
+        }
+        tokens = greedy(sessions[ours], reference["ids"][:PROMPT])
+        if precision == "float32" and tokens != reference["greedy"].tolist():
+            raise SystemExit("docc and generate() chose different tokens")
+        found = compare(sessions, reference, arguments.rounds)
+        for name, file in ((ours, export / "weights.safetensors"), (theirs, gguf)):
+            size = file.stat().st_size
+            decoding, long, prompt = (
+                f"{x[name]:.0f}" + f" ({x[ours] / x[theirs]:.2f}x)" * (name == ours)
+                for x in (found["decoding"], found["long"], found["prompt"])
+            )
+            share = f"{found['decoding'][name] * size / bandwidth:.0%}"
+            cells = (
+                name,
+                decoding,
+                share,
+                long,
+                prompt,
+                f"{found['KL'][name]:.2g}",
+                round(size / 1e6),
+            )
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

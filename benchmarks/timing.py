@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-_PAUSE = 0.25
+PAUSE = 0.25
 """Seconds. Thread pools spin for up to 0.2 s after a call, and would slow the next contender."""
 
 
@@ -17,7 +17,7 @@ def interleaved(
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            time.sleep(_PAUSE)
+            time.sleep(PAUSE)
             call()
             end = time.perf_counter() + turn
             while (started := time.perf_counter()) < end:
