@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import cast
 
 from docc.codegen import loops
 from docc.codegen.body import Body
@@ -13,13 +16,18 @@ from docc.codegen.loops import intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task, write_result
 from docc.sdfg.dtypes import boolean, int32
 from docc.sdfg.nodes import Map
-from docc.sdfg.scalar import TRUE, Expr, Var, const
+from docc.sdfg.scalar import FALSE, TRUE, Expr, Var, const
 from docc.sdfg.symbolic import Symbol
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.kernels.maps import write_map
 from docc_target_openmp.writer import TEAM, CpuOperation, Writer
 
 _FAULT = Var("fault", int32)
+
+
+@dataclass(frozen=True)
+class _Kernel(Kernel):
+    is_shared: Expr = TRUE
 
 
 class CpuScheduler(Scheduler):
@@ -29,7 +37,7 @@ class CpuScheduler(Scheduler):
 
     def kernel(self, task: Task, name: str) -> Kernel:
         node, body = task.node, task.body()
-        writer = Writer(body, self.cpu)
+        writer = Writer(body, self.cpu, isinstance(node, Map))
         if task.may_fault:
             body.add(loops.Let(_FAULT, const(0, int32)))
         if isinstance(node, Map):
@@ -40,19 +48,23 @@ class CpuScheduler(Scheduler):
         if task.may_fault:
             body.call("docc_report", TEAM, _FAULT)
         function = body.function(name, [TEAM, *task.buffers, *task.symbols], "kernel")
-        return Kernel(function, writer.scratch_bytes, writer.parallel)
+        return _Kernel(
+            function, writer.scratch_bytes, writer.is_shared is not FALSE, writer.is_shared
+        )
 
     def launch(self, body: Body, launches: Sequence[Launch]) -> Expr:
         region = host_body(self.symbols, launches)
-        leads = intrinsic("docc_leads", TEAM, dtype=boolean)
-        for launch, following in itertools.zip_longest(launches, launches[1:]):
+        conditions = [cast(_Kernel, launch.kernel).is_shared for launch in launches]
+        for launch, shared, following in itertools.zip_longest(
+            launches, conditions, conditions[1:]
+        ):
             if launch.kernel.scratch != 0:
                 region.call("docc_lend", CALL, TEAM, launch.scratch, launch.kernel.scratch)
-            with region.when(TRUE if launch.kernel.parallel else leads):
+            with region.when(intrinsic("docc_begin", TEAM, shared, dtype=boolean)):
                 region.call(launch.kernel.function, TEAM, *launch.arguments)
-            wait = following is not None and (launch.kernel.parallel or following.kernel.parallel)
+            wait = FALSE if following is None else shared | following
             timer = -1 if launch.timer is None else launch.timer
-            region.call("docc_finish", TEAM, const(wait, boolean), timer)
+            region.call("docc_finish", TEAM, wait, timer)
         function = region.function(f"region_{next(self.regions)}", [CALL, TEAM], "host")
-        parallel = const(any(launch.kernel.parallel for launch in launches), boolean)
+        parallel = TRUE if TRUE in conditions else reduce(operator.or_, dict.fromkeys(conditions))
         return intrinsic("docc_parallel", CALL, body.reference(function), parallel, dtype=int32)

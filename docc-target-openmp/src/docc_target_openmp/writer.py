@@ -12,7 +12,7 @@ from docc.passes.implement import Planned
 from docc.runtime.memory import ALIGNMENT
 from docc.sdfg.dtypes import DType, boolean, int64
 from docc.sdfg.nodes import Field
-from docc.sdfg.scalar import TRUE, Expr, Memlet, all_of, const, select, within
+from docc.sdfg.scalar import FALSE, TRUE, Expr, Memlet, all_of, const, op, select, within
 from docc.sdfg.strides import unflatten
 from docc.sdfg.symbolic import Size, hint, round_up, volume
 from docc_target_openmp.isa.cpu import Cpu
@@ -26,13 +26,17 @@ _WORTH_SHARING = 2000
 """In cycles. Less work is done by one thread sooner than several could meet at a barrier."""
 _WORTH_BALANCING = 20_000
 """Less work than this is cut into equal parts, and no thread helps another."""
+_WORTH_SHARING_A_MAP = 16_000
+"""Where sizes vary. Small maps come in runs, which one thread does with no barriers between."""
 
 
 class Writer:
-    def __init__(self, body: Body, cpu: Cpu) -> None:
+    def __init__(self, body: Body, cpu: Cpu, is_map: bool = False) -> None:
         self.body, self.cpu = body, cpu
+        self._least_cycles = _WORTH_SHARING_A_MAP if is_map else _WORTH_SHARING
         self.scratch_bytes: Size = 0
-        self.parallel = False
+        self.is_shared: Expr = FALSE
+        """For which sizes the kernel needs the team. For others, one thread is a team alone."""
 
     def scratch(self, dtype: DType, count: Size, name: str) -> Pointer:
         """Memory of this thread's own, for what is too large or too variable for the stack."""
@@ -43,9 +47,7 @@ class Writer:
         return self._reserve("docc_common_scratch", dtype, count, name)
 
     def wait(self) -> None:
-        """For the other threads, if the loops so far were shared."""
-        if self.parallel:
-            self.body.call("docc_finish", TEAM, TRUE, -1)
+        self.body.call("docc_wait", TEAM)
 
     def _reserve(self, macro: str, dtype: DType, count: Size, name: str) -> Pointer:
         address = intrinsic(macro, TEAM, self.scratch_bytes)
@@ -87,10 +89,11 @@ class Writer:
             return first, last
 
         is_small = count == 1 or (isinstance(cycles, int) and cycles < _WORTH_SHARING)
-        if is_small and not self.parallel:
+        if is_small and self.is_shared is FALSE:
             yield 0, count
             return
-        self.parallel = True
+        worth = TRUE if isinstance(cycles, int) else op("le", self._least_cycles, cycles)
+        self.is_shared |= worth & op("lt", 1, count)
         if isinstance(cycles, int) and cycles < _WORTH_BALANCING:
             yield ends("docc_{}", count)
             return

@@ -55,9 +55,19 @@ static void barrier(const docc_team *team) {
   }
 }
 
+bool docc_begin(docc_team *team, bool shared) {
+  if (!shared) team->threads = 1;
+  return shared || docc_leads(team);
+}
+
+void docc_wait(const docc_team *team) {
+  if (team->threads > 1) barrier(team);
+}
+
 void docc_finish(docc_team *team, bool wait, int64_t timer) {
   double *seconds = team->shared->call->seconds;
-  if ((wait || seconds) && team->threads > 1) barrier(team);
+  team->threads = team->size;
+  if (wait || seconds) docc_wait(team);
   if (seconds && timer >= 0 && docc_leads(team)) {
     double started = team->clock;
     team->clock = now();
@@ -75,7 +85,8 @@ void docc_report(const docc_team *team, int32_t fault) {
 
 static void take_part(struct docc_shared *shared, int64_t thread, int64_t threads) {
   const docc_call *call = shared->call;
-  docc_team team = {thread, threads, 0, shared, call->seconds ? now() : 0, shared->shares};
+  docc_team team = {thread, threads, 0, shared, call->seconds ? now() : 0, shared->shares,
+                    .size = threads};
   shared->region(call, &team);
 }
 

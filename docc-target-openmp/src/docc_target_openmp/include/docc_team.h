@@ -20,6 +20,7 @@ typedef struct docc_team {
   int64_t turn, helping;
   int64_t first, last; /* The items that it claimed last. */
   char *first_scratch; /* That of the first thread. */
+  int64_t size;        /* What `threads` is, except during a kernel that is not shared. */
 } docc_team;
 
 typedef void docc_region(const docc_call *call, docc_team *team);
@@ -32,6 +33,12 @@ int32_t docc_parallel(const docc_call *call, docc_region *region, bool parallel)
 #define docc_lend(call, team, start, bytes) \
   ((team)->first_scratch = (call)->workspace + (start), \
    (team)->scratch = (team)->first_scratch + (team)->thread * (bytes))
+
+/* Whether this thread is to run the next kernel. Unless that is `shared`, the first runs it alone. */
+bool docc_begin(docc_team *team, bool shared);
+
+/* Within a kernel, for all threads that run it. */
+void docc_wait(const docc_team *team);
 
 /* Ends a kernel: waits for the whole team if asked, and adds the time to `timer` unless negative. */
 void docc_finish(docc_team *team, bool wait, int64_t timer);
