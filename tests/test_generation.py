@@ -10,8 +10,15 @@ import torch
 import transformers
 
 import docc.pytorch
+from docc.compiler.driver import optimise
 from docc.errors import InputError, OptionError, OutOfRangeError, UnsupportedError
+from docc.passes.implement import cheapest
+from docc.plugins import find_target
+from docc.pytorch.generation.capturing import capture
+from docc.pytorch.generation.decoder import Decoder
 from docc.runtime import GraphExecutor
+from docc.sdfg import Role
+from docc.sdfg.terms import free
 
 VOCABULARY, MAX_LENGTH = 97, 120
 PIECES = 1, 1, 7, 1, 2, 61, 1, 45, 1
@@ -30,6 +37,7 @@ FAMILIES = {
     "gemma3_text": WINDOWED,
     "phi": {},
     "gpt2": {},
+    "gptj": {"rotary_dim": 4},  # Its attention is its own, and writes to tensors.
     "mistral": {**GROUPED, "sliding_window": 9},
 }
 
@@ -151,6 +159,28 @@ def test_a_model_in_bfloat16_works_and_is_left_as_it_was(tmp_path):
     ids, session = random_ids(128), GraphExecutor(tmp_path, "cpu").session()
     rounded, exact = eager(model.eval(), ids), eager(model.float(), ids)
     assert_continues(session, model, ids, [*PIECES, 8], atol=np.abs(rounded - exact).max())
+
+
+def test_a_quantised_model_keeps_its_cache_in_16_bits(tmp_path):
+    model = random_model("llama", **GROUPED, hidden_size=96, initializer_range=0.05)
+    docc.pytorch.export_generator(model, tmp_path, MAX_LENGTH, quantize="int8")
+    params = json.loads((tmp_path / "manifest.json").read_text())["params"]
+    assert [x["dtype"] for x in params if x["state"]] == ["bfloat16"] * 2
+    ids, session = random_ids(MAX_LENGTH), GraphExecutor(tmp_path, "cpu").session()
+    assert_continues(session, model, ids, PIECES, atol=0.1 * eager(model, ids).std())
+
+
+@pytest.mark.parametrize("narrow_cache", [False, True])
+def test_no_kernel_copies_the_cache(narrow_cache):
+    decoder = Decoder(random_model("gemma2", **WINDOWED), narrow_cache)
+    (entry,) = capture(decoder, MAX_LENGTH)[0].entries
+    sdfg = optimise(entry.sdfg, find_target("openmp"), True, cheapest, lambda *_: None)
+    (past,) = (symbol for symbol in sdfg.symbols if symbol.low == 0)
+    grown = [x for x in sdfg.containers.values() if past in free(x.bytes)]
+    masks = [x for x in grown if x.role is Role.TRANSIENT and not x.reuses]
+    assert {x.shape[:2] for x in masks} == {(1, 1)}
+    assert sum(bool(x.reuses) for x in sdfg.outputs) == 4
+    assert not sdfg.undo
 
 
 def test_what_cannot_be_captured_is_refused(tmp_path):

@@ -15,25 +15,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from docc.codegen.body import Body
-from docc.codegen.loops import address_of
+from docc.codegen.loops import Pointer
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import (
-    TRUE,
     Expr,
     Memlet,
     const,
     equal,
-    fresh_axes,
-    may_fault,
     op,
-    reduce,
     select,
     widen,
 )
 from docc.sdfg.strides import dense_strides, flatten
-from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, smaller, span, volume
-from docc_target_openmp.kernels.attention.softmax import KEY_BLOCK, Block, OnlineSoftmax
+from docc.sdfg.symbolic import Size, ceil_div, hint, smaller, span, volume
+from docc_target_openmp.kernels.attention.softmax import (
+    KEY_BLOCK,
+    Block,
+    OnlineSoftmax,
+    prefetch_row,
+)
 from docc_target_openmp.kernels.attention.tiled import StagedAttention
 from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
 
@@ -41,7 +42,9 @@ MOST_QUERIES = 16
 """With more, turning the keys for the register tile costs less than it gains."""
 _ENOUGH_ITEMS = 24
 _SHORTEST_PART = 64
-_VALUES_AT_ONCE = 4
+_RUN = 32
+_DEEPEST = 256
+_VALUES_AT_ONCE = 8
 """The sums lie in memory, and this many values share a load and a store of each."""
 _KEYS_AHEAD = 8
 
@@ -105,17 +108,26 @@ class DecodeAttention(OnlineSoftmax):
                 store((*row, f), merged.at(f) * share)
 
     def _products(self, writer: Writer, q: Field, k: Field, v: Field, block: Block) -> None:
-        body, depth = writer.body, q.shape[-1]
-        rows = writer.scratch(q.dtype.arithmetic, self.tallest * depth, "queries")
+        """Each product is first a vector of partial sums. A run of those is then folded at once."""
+        body, dtype, depth = writer.body, q.dtype.arithmetic, q.shape[-1]
+        lanes = writer.cpu.lanes(dtype)
+        rows = writer.scratch(dtype, self.tallest * depth, "queries")
+        partial = writer.scratch(dtype, self.tallest * 2 * _RUN * lanes, "partial")
         with body.loop(block.queries, "rolled", "r") as r, body.loop(depth, "simd") as e:
             body.store(rows.at(r * depth + e), widen(q.at(*block.batch, block.query + r, e)))
-        with body.loop(KEY_BLOCK, "rolled", "j", stop=block.keys) as j:
-            _prefetch(body, k, (*block.batch, block.key + j + _KEYS_AHEAD))
-            _prefetch(body, v, (*block.batch, block.key + j))
+        with body.loop(KEY_BLOCK, "rolled", "run", stop=block.keys, step=_RUN) as start:
+            count = body.size(smaller(_RUN, block.keys - start), _RUN + 1, "count")
+            with body.loop(_RUN, "rolled", "j", stop=count) as j:
+                at = *block.batch, block.key + start + j
+                prefetch_row(body, k, (*at[:-1], at[-1] + _KEYS_AHEAD))
+                prefetch_row(body, v, at)
+                with body.loop(block.queries, "rolled", "r") as r:
+                    key = Field.of([depth], lambda e: widen(k.at(*at, e)))
+                    sums = partial.moved((r * 2 * _RUN + j) * lanes)
+                    _multiply(body, rows.moved(r * depth), key, sums, lanes)
             with body.loop(block.queries, "rolled", "r") as r:
-                (e,) = fresh_axes([depth])
-                term = rows.at(r * depth + e) * widen(k.at(*block.batch, block.key + j, e))
-                body.store(block.weights.at(r * block.weights_stride + j), reduce("add", [e], term))
+                products = block.weights.moved(r * block.weights_stride + start)
+                _fold(body, partial.moved(r * 2 * _RUN * lanes), products, count, lanes)
 
     def _add_values(self, writer: Writer, v: Field, block: Block) -> None:
         body = writer.body
@@ -140,12 +152,31 @@ class DecodeAttention(OnlineSoftmax):
             add([j])
 
 
-def _prefetch(body: Body, x: Field, row: Sequence[Size]) -> None:
-    """A head's rows may have gaps between them, which the hardware's prefetcher follows badly."""
-    is_plain = isinstance(x.value, Memlet) and x.value.guard is TRUE and not may_fault(x.value)
-    if is_plain and coefficient(address_of(x.value).offset, x.axes[-1]) == 1:
-        for line in range(0, min(hint(x.shape[-1]) * x.dtype.bytes, 1024), 64):
-            body.call("docc_prefetch", address_of(x.at(*row, 0)), line)
+def _multiply(body: Body, query: Pointer, key: Field, sums: Pointer, lanes: int) -> None:
+    """Each lane sums the terms of its own. A usual depth is written out, and stays in registers."""
+    (depth,) = key.shape
+    vectors = int(min(span(depth)[0], _DEEPEST)) // lanes
+    with body.loop(lanes, "simd", "lane") as lane:
+        total: Expr = const(0, sums.dtype)
+        for e in (n * lanes + lane for n in range(vectors)):
+            total = op("fma", query.at(e), key.at(e), total)
+        body.store(sums.at(lane), total)
+    if depth != vectors * lanes:
+        with (
+            body.loop(depth, "rolled", "e", start=vectors * lanes, step=lanes) as e,
+            body.loop(lanes, "simd", "lane", stop=smaller(lanes, depth - e)) as lane,
+        ):
+            total = op("fma", query.at(e + lane), key.at(e + lane), sums.at(lane))
+            body.store(sums.at(lane), total)
+
+
+def _fold(body: Body, vectors: Pointer, totals: Pointer, count: Size, lanes: int) -> None:
+    """Adds neighbours until each vector is one number. Each step writes behind the last."""
+    while (lanes := lanes // 2) > 0:
+        halved = vectors.moved(_RUN * lanes * 2) if lanes > 1 else totals
+        with body.loop(_RUN * lanes, "simd", stop=count * lanes) as i:
+            body.store(halved.at(i), vectors.at(2 * i) + vectors.at(2 * i + 1))
+        vectors = halved
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from docc.codegen.loops import Pointer
+from docc.codegen.body import Body
+from docc.codegen.loops import Pointer, address_of
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.operations import Attending
-from docc.sdfg.scalar import Expr, const, equal, op, select
-from docc.sdfg.symbolic import Size, ceil_div, smaller, span, volume
+from docc.sdfg.scalar import TRUE, Expr, Memlet, const, equal, may_fault, op, select
+from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, smaller, span, volume
 from docc_target_openmp.isa.microkernel import Rows
 from docc_target_openmp.kernels.attention.masks import visible_keys
 from docc_target_openmp.kernels.reductions import fold_lanes, reduce_along
@@ -181,3 +182,11 @@ class OnlineSoftmax(CpuOperation):
             with body.when(op("lt", 0, block.key)), body.loop(block.sums_stride, "simd") as f:
                 place = block.sums.at(r * block.sums_stride + f)
                 body.store(place, place * decay)
+
+
+def prefetch_row(body: Body, x: Field, row: Sequence[Size]) -> None:
+    """A head's rows may have gaps between them, which the hardware's prefetcher follows badly."""
+    is_plain = isinstance(x.value, Memlet) and x.value.guard is TRUE and not may_fault(x.value)
+    if is_plain and coefficient(address_of(x.value).offset, x.axes[-1]) == 1:
+        for line in range(0, min(hint(x.shape[-1]) * x.dtype.bytes, 1024), 64):
+            body.call("docc_prefetch", address_of(x.at(*row, 0)), line)

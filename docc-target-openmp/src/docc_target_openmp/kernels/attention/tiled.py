@@ -10,7 +10,12 @@ from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import TRUE, guarded, op, widen
 from docc.sdfg.symbolic import Size, ceil_div, larger, round_up, smaller
 from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
-from docc_target_openmp.kernels.attention.softmax import KEY_BLOCK, Block, OnlineSoftmax
+from docc_target_openmp.kernels.attention.softmax import (
+    KEY_BLOCK,
+    Block,
+    OnlineSoftmax,
+    prefetch_row,
+)
 from docc_target_openmp.writer import Writer
 
 
@@ -42,7 +47,7 @@ class TiledAttention(OnlineSoftmax):
         )
         return self.attention.expand(graph, q, keys, values, *biases)
 
-    def _key_panel(self, writer: Writer, k: Field, block: Block, panel: Size) -> Pointer:
+    def _key_panel(self, writer: Writer, k: Field, v: Field, block: Block, panel: Size) -> Pointer:
         return address_of(k.at(*block.batch, block.key // self.key_tile.width + panel, 0, 0))
 
     def _value_panel(self, writer: Writer, v: Field, block: Block, panel: Size) -> Pointer:
@@ -52,7 +57,7 @@ class TiledAttention(OnlineSoftmax):
         body, tile = writer.body, self.key_tile
         rows, panels = Rows(block.queries, tile.rows), ceil_div(block.keys, tile.width)
         with body.loop(KEY_BLOCK // tile.width, "rolled", "panel", stop=panels) as panel:
-            keys = self._key_panel(writer, k, block, panel)
+            keys = self._key_panel(writer, k, v, block, panel)
             with body.loop(rows.tiles, "rolled", "tile") as t:
                 first, height = rows.bounds(body, t)
                 query = block.query + first
@@ -115,11 +120,13 @@ class StagedAttention(TiledAttention):
     def expand(self, graph: Graph, *operands: Field) -> Field:
         return self.attention.expand(graph, *operands)
 
-    def _key_panel(self, writer: Writer, k: Field, block: Block, panel: Size) -> Pointer:
+    def _key_panel(self, writer: Writer, k: Field, v: Field, block: Block, panel: Size) -> Pointer:
         body, width, depth = writer.body, self.key_tile.width, k.shape[-1]
         staged = writer.scratch(self.key_tile.dtype, depth * width, "keys")
         with body.loop(width, "rolled", "lane") as lane:
             key = block.key + smaller(panel * width + lane, block.keys - 1)
+            prefetch_row(body, k, (*block.batch, key + width))
+            prefetch_row(body, v, (*block.batch, key))
             with body.loop(depth, "serial", "e") as e:
                 body.store(staged.at(e * width + lane), widen(k.at(*block.batch, key, e)))
         return staged

@@ -29,7 +29,8 @@ def export_generator(
 
     `(logits,) = session(ids)` appends int64 [1, n] to the session's tokens, and gives the last
     one's float32 logits [1, vocabulary]. A session holds up to `max_length` tokens, which defaults
-    to the positions that the model has. The other options are those of `export`.
+    to the positions that the model has. `tokenizer` defaults to the model's own. The other options
+    are those of `export`, and `quantize` also keeps the cache in 16 bits.
     """
     # Whoever only uses torch.compile does not wait for these, nor need transformers.
     from docc import exporter
@@ -41,7 +42,7 @@ def export_generator(
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
     chosen, options = [plugins.find_target(name) for name in names], Options(quantize=quantize)
     precision.check_arguments(quantize, None, exclude)
-    decoder = Decoder(hf_model)
+    decoder = Decoder(hf_model, narrow_cache=quantize is not None)
     max_length = _checked_length(max_length, decoder.positions)
     extras = generator_extras(hf_model, tokenizer, max_length)
     exporter.check_destination(folder, extras.files)

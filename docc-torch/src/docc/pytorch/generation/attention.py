@@ -35,13 +35,14 @@ def _attend(
     if attention_mask is None:
         raise UnsupportedError("its attention gets no causal mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    dtype, query, value = query.dtype, query.to(key.dtype), value.to(key.dtype)
     if softcap is None:
         mixed = nn.functional.scaled_dot_product_attention(
             query, key, value, attention_mask, scale=scale, enable_gqa=True
         )
     else:
         mixed = _capped_attention(query, key, value, attention_mask, scale, softcap)
-    return mixed.transpose(1, 2).contiguous(), None
+    return mixed.to(dtype).transpose(1, 2).contiguous(), None
 
 
 @torch.library.custom_op("docc::capped_attention", mutates_args=())

@@ -29,12 +29,14 @@ class Decoder(nn.Module):
     Tokens come first so that appending moves nothing. A sliding window is left to the mask.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, narrow_cache: bool) -> None:
         super().__init__()
         _check_kind(model)
         # It gets another mode and another attention. Only its parameters are the user's own.
         self.model = copy.deepcopy(model, {id(x): x for x in model.parameters()}).eval()
         self.model.set_attn_implementation(ATTENTION if model.is_backend_compatible() else "eager")
+        # A model's own attention takes only the type that the model computes in.
+        self._narrows = narrow_cache and model.is_backend_compatible()
         config = model.config.get_text_config(decoder=True)
         self.positions: int | None = getattr(config, "max_position_embeddings", None)
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
@@ -54,8 +56,8 @@ class Decoder(nn.Module):
         logits = self._last_logits(ids, cache)
         if not cache.layers or not all(layer.is_initialized for layer in cache.layers):
             raise UnsupportedError("not all of its layers put keys and values in the cache")
-        pairs = ((layer.keys, layer.values) for layer in cache.layers)
-        return logits, [x[0].transpose(0, 1).contiguous() for pair in pairs for x in pair]
+        held = [x[0].transpose(0, 1) for layer in cache.layers for x in (layer.keys, layer.values)]
+        return logits, [x.bfloat16() if self._narrows and x.itemsize > 2 else x for x in held]
 
     def _last_logits(self, ids: Tensor, cache: Any) -> Tensor:
         takes = inspect.signature(self.model.forward).parameters
@@ -86,7 +88,7 @@ class _Layer(cache_utils.DynamicLayer):
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         pairs = zip(self.held, (keys, values), strict=True)
-        self._hold([torch.cat([old, new[0].transpose(0, 1)]) for old, new in pairs])
+        self._hold([torch.cat([old, new[0].transpose(0, 1).to(old.dtype)]) for old, new in pairs])
         return self.keys, self.values
 
     def get_seq_length(self) -> int:
