@@ -29,6 +29,7 @@ WINDOWED = {
     "num_hidden_layers": 2,
     "layer_types": ["sliding_attention", "full_attention"],
 }
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [3.0] * 4}
 FAMILIES = {
     "qwen2": {"num_key_value_heads": 3},
     "qwen3": GROUPED,
@@ -37,7 +38,9 @@ FAMILIES = {
     "gemma3_text": WINDOWED,
     "phi": {},
     "gpt2": {},
-    "gptj": {"rotary_dim": 4},  # Its attention is its own, and writes to tensors.
+    "gptj": {"rotary_dim": 4},  # Its attention is its own.
+    # It switches to other frequencies as it goes, and writes those to a buffer.
+    "phi3": {"original_max_position_embeddings": MAX_LENGTH, "rope_parameters": LONG_ROPE},
     "mistral": {**GROUPED, "sliding_window": 9},
 }
 

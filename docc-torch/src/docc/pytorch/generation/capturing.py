@@ -19,6 +19,7 @@ from docc.pytorch.exporting.assembling import assemble
 from docc.pytorch.generation.decoder import Decoder
 from docc.pytorch.generation.tracing import trace_decoder
 from docc.runtime.tensors import Array, numpy_dtype
+from docc.sdfg.symbolic import hint
 
 
 def capture(decoder: Decoder, max_length: int) -> tuple[Model, dict[str, Array]]:
@@ -35,7 +36,9 @@ def capture(decoder: Decoder, max_length: int) -> tuple[Model, dict[str, Array]]
         Weight((name,), c.dtype, (0, *c.shape[1:]), optional=True, capacity=max_length)
         for name, c in entry.inputs[1:]
     ]
-    values |= {x.names[0]: np.empty(x.shape, numpy_dtype(x.dtype.name)) for x in caches}
+    values |= {
+        x.names[0]: np.empty([*map(hint, x.shape)], numpy_dtype(x.dtype.name)) for x in caches
+    }
     entry = _limited(_with_cache_as_state(entry, len(model.weights)), max_length)
     entry = replace(entry, vocabularies={0: decoder.vocabulary})
     return Model([entry], [*model.weights, *caches]), values

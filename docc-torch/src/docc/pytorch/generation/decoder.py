@@ -76,7 +76,7 @@ def _check_kind(model: Any) -> None:
         )
 
 
-class _Layer(cache_utils.DynamicLayer):
+class _Layer(cache_utils.DynamicLayer):  # type: ignore[misc, unused-ignore]
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         super().__init__()
         self.is_initialized = True
