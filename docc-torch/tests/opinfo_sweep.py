@@ -41,7 +41,7 @@ SEVERITY = [NATIVE, FALLBACK, UNTRACED, WRONG, CRASH]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 # PyTorch leaves the contents of these open, and for those which of equal values they point to.
 UNINITIALISED = re.compile(r"(new_)?empty.*|resize_|resize_as_")
-FREE_TIES = re.compile(r"topk|kthvalue")
+FREE_TIES = re.compile(r"topk|kthvalue|mode")
 NO_EXTREMES = {
     r".*conv.*": "Convolution: kernels differ in whether they multiply an infinite weight by the"
     " padding.",
@@ -52,6 +52,8 @@ NO_EXTREMES = {
     r".*gelu": "`gelu` of infinity is infinity. One of PyTorch's two CPU kernels gives NaN.",
     r"fft\..*|stft": "Fourier transforms: the way a length is factored decides which results an"
     " infinity or a NaN reaches, and as which of the two.",
+    r"geqrf|lu|linalg\.(cholesky_ex|householder_product|lu|lu_factor_ex|qr)": "Factors of a matrix:"
+    " the pivots and the order of the steps decide which elements an infinity or a NaN reaches.",
     r"searchsorted|bucketize": "`searchsorted` and `bucketize`: edges with a NaN are not sorted.",
     r".*margin_loss|_softmax_backward_data": "The margin losses and `_softmax_backward_data` follow"
     " PyTorch's decompositions, which can give NaN where its kernels do not.",
@@ -367,8 +369,13 @@ to {limit} of its samples, and compared with eager mode. This command writes the
 
 Integers and bools must be equal. Floats must agree within 1e-9 (float64), 2e-5 (float32), 2e-3
 (float16) or 1.6e-2 (bfloat16), or be at most twice as far from the float64 result as eager mode is.
-docc's sorts are stable. Where PyTorch leaves the order of equal values open, as in `topk`, their
-indices may differ.
+docc's sorts are stable. Where PyTorch leaves the order of equal values open, as in `topk` and
+`mode`, their indices may differ.
+
+At a pole or an overflow of `polygamma`, `zeta` and the orthogonal polynomials, docc gives the
+infinity or the zero, where PyTorch may give NaN or a finite number. `torch.linalg` is native for
+matrices whose sides are static and at most 16. Its check for a singular matrix runs in PyTorch, so
+export `inv_ex`, `solve_ex` or `cholesky_ex`, and return their `info`.
 
 ## NaN and infinity
 

@@ -80,12 +80,12 @@ def test_a_loop_that_counts_in_a_python_integer(compiled):
 def test_a_fallback_inside_a_loop(compiled):
     def function(x):
         def step(i, x):
-            return i + 1, torch.logcumsumexp(x + 1, 0) / 4
+            return i + 1, torch.special.airy_ai(x + 1) / 4
 
         return while_loop(lambda i, x: i < 3, step, (torch.tensor(0), x))[1] * 2
 
     function = compiled(function, fallback="warn")
-    with pytest.warns(DoccPerformanceWarning, match="logcumsumexp"):
+    with pytest.warns(DoccPerformanceWarning, match="airy_ai"):
         function.check(torch.randn(8))
     assert "while_loop" not in function.fallbacks
 

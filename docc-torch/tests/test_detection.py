@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from docc.errors import DoccPerformanceWarning
-
 
 @pytest.fixture
 def ops():
@@ -26,9 +24,18 @@ def test_roi_align(compiled, ops):
 
 
 def test_roi_align_with_a_grid_that_follows_the_box(compiled, ops):
-    function = compiled(lambda x, boxes: ops.roi_align(x, boxes, 2), fallback="warn")
-    with pytest.warns(DoccPerformanceWarning, match="sampling_ratio"):
-        function.check(torch.randn(1, 2, 9, 9), torch.tensor([[0.0, 1, 1, 8, 7]]))
+    def function(x, boxes):
+        return ops.roi_align(x, boxes, (3, 2), 0.5), ops.roi_align(x, boxes, 2, aligned=True)
+
+    corners = torch.rand(40, 2) * 30 - 8
+    boxes = torch.cat([torch.randint(2, (40, 1)), corners, corners + torch.rand(40, 2) * 25], 1)
+    boxes[:2, 1:] = torch.tensor([[0, 0, 12, 8], [3, 3, 3, 3]])
+    x, function = torch.randn(2, 5, 9, 11), compiled(function)
+    function.check(x, boxes)
+    function.check(x, boxes[:0])
+    boxes[7, 3] = 1e9
+    with pytest.raises(IndexError):
+        function(x, boxes)
 
 
 def test_deform_conv2d(compiled, ops):

@@ -61,7 +61,7 @@ def complex_view(x):
 
 OPERATORS = {
     "linalg": lambda x: torch.linalg.solve(x @ x.t() + 4 * torch.eye(len(x)), x.cos()) * 2,
-    "several results": lambda x: [part + 1 for part in torch.linalg.slogdet(x[:3, :3] * 2)],
+    "several results": lambda x: [part + 1 for part in torch.linalg.eigh(x[:3, :3] * 2)],
     "fft": spectral,
     "complex view": complex_view,
     "random": lambda x: (torch.rand_like(x.t() + 1) + torch.randn(len(x)), F.dropout(x) * 2),

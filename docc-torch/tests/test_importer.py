@@ -39,8 +39,8 @@ def test_a_standalone_graph_leaves_nothing_to_python():
 
 
 def test_a_standalone_graph_refuses_fallbacks_by_name():
-    graph = exported(Model(lambda y, x: y.logcumsumexp(0) + torch.rand(3)))
-    with pytest.raises(UnsupportedError, match=r"need PyTorch.*logcumsumexp.*rand"):
+    graph = exported(Model(lambda y, x: torch.special.airy_ai(y) + torch.rand(3)))
+    with pytest.raises(UnsupportedError, match=r"need PyTorch.*airy_ai.*rand"):
         import_graph(graph, standalone=True)
 
 
@@ -55,7 +55,7 @@ def test_nodes_name_their_operators():
 
 
 def test_the_interpreter_as_a_backend():
-    model = Model(lambda y, x: (y.logcumsumexp(0).t() + 1, y.bfloat16()))
+    model = Model(lambda y, x: (torch.special.airy_ai(y).t() + 1, y.bfloat16()))
     x = torch.randn(5, 4)
     actual = torch.compile(model, backend=interpreting_backend, dynamic=True)(x)
     torch.testing.assert_close(actual, model(x))

@@ -78,7 +78,7 @@ def test_equal_graphs_keep_their_own_names(known_rates, tmp_path, monkeypatch):
 
 def test_fallbacks_breaks_and_graphs_that_run_twice(known_rates):
     def part(x):
-        y = torch.linalg.inv(x + 1).contiguous()
+        y = torch.linalg.pinv(x + 1).contiguous()
         torch._dynamo.graph_break()
         return y * 3
 
@@ -86,7 +86,7 @@ def test_fallbacks_breaks_and_graphs_that_run_twice(known_rates):
     assert [graph.calls for graph in report.graphs] == [2, 2]
     first, second = report.graphs
     fallback = next(kernel for kernel in first.kernels if kernel.fallback)
-    assert "linalg_inv" in fallback.name and fallback.seconds > 0 and fallback.floor is None
+    assert "linalg_pinv" in fallback.name and fallback.seconds > 0 and fallback.floor is None
     assert "graph_break" in first.notes[0] and "test_inspecting.py" in first.notes[0]
     assert [kernel.flops for kernel in second.kernels] == [2 * 9]
     assert fallback.fallback in repr(report) and fallback.name in report.html()

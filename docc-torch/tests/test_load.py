@@ -134,7 +134,7 @@ def test_ctrl_c_before_a_fallback_is_a_keyboard_interrupt(compiled):
     def slow(x):
         for _ in range(4):
             x = torch.tanh(x @ x)
-        return x[:4].logcumsumexp(1)
+        return torch.special.airy_ai(x[:4])
 
     function, x = compiled(slow, fallback="warn"), torch.randn(1024, 1024) / 32
     with pytest.warns(DoccPerformanceWarning):

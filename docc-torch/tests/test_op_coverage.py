@@ -75,12 +75,12 @@ def test_a_lost_operator_is_noticed(tmp_path):
         "operator | float32 | left",
         "- | - | -",
         "`abs` | native | ",
-        "`linalg.inv` | native | ",
+        "`linalg.pinv` | native | ",
     ]
     page = tmp_path / "page.md"
     page.write_text("\n## Operators\n" + "".join(f"| {row} |\n" for row in rows))
     lost, total = run_script("native_operators.py", "--page", page, "--limit", "1", status=1)
-    assert lost.startswith("LOST linalg.inv: aten.linalg_inv") and total.startswith("1 of 2 ")
+    assert lost.startswith("LOST linalg.pinv: aten.linalg_pinv") and total.startswith("1 of 2 ")
 
 
 def test_core_operators_that_arrive_in_another_form(compiled):
@@ -138,6 +138,29 @@ def test_special_functions_over_their_whole_range(compiled):
     p = torch.cat([tiny, torch.linspace(-0.1, 1.1, 97).double(), tiny[:1] * 0])
     x = torch.cat([torch.logspace(-3, 3, 100).double(), tiny[:1] * 0])
     compiled(function).check(p, x, rtol=1e-10, atol=0)
+
+
+def test_bessel_functions_and_zeta_over_their_whole_range(compiled):
+    def function(x):
+        names = "i0", "i0e", "i1", "i1e", "modified_bessel_k0", "scaled_modified_bessel_k1"
+        sums = torch.special.zeta(x[:99, None] + 1, x), x.polygamma(2), (-x / 3).polygamma(3)
+        return *(getattr(torch.special, name)(x) for name in names), *sums
+
+    compiled(function).check(torch.logspace(-3, 2.8, 150).double(), rtol=1e-10, atol=0)
+
+
+def test_logcumsumexp_at_any_length_and_range(compiled):
+    function = compiled(lambda x: x.logcumsumexp(1), dynamic=True)
+    for length in (5, 8, 9, 1000):
+        x = torch.randn(4, length) * torch.tensor([[1], [1e4], [1], [1]])
+        x[2, :3], x[3, 2:4] = -torch.inf, torch.inf
+        function.check(x)
+
+
+def test_exponents_at_the_ends_of_their_range(compiled):
+    x = torch.tensor([5e-324, -1e-310, 0.75, -1, 1.7e308, 0, torch.inf], dtype=torch.float64)
+    compiled(lambda x: (x.frexp(), x.float().frexp())).check(x, rtol=0, atol=0)
+    assert torch.equal(compiled(lambda x: torch.ldexp(*x.frexp()))(x[2:4]), x[2:4])
 
 
 def randomised(module):

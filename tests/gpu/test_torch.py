@@ -80,7 +80,7 @@ def test_resnet18_on_a_small_image(target):
 
 
 def control_flow(x):
-    x = torch.linalg.inv(x + 9 * torch.eye(len(x), device=x.device)) + 1
+    x = torch.linalg.pinv(x + 9 * torch.eye(len(x), device=x.device)) + 1
     x = torch.cond(x.sum() > 0, torch.sin, torch.cos, [x])
     return torch.while_loop(lambda x: x.max() < 20, lambda x: (x * 2,), (x,))[0]
 

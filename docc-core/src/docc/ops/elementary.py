@@ -7,7 +7,10 @@ from functools import partial
 
 from docc.ops.arithmetic import clamped, is_infinite, is_nan
 from docc.ops.pointwise import Pointwise, floating
-from docc.sdfg.scalar import Expr, equal, op, select
+from docc.ops.tensor import Tensor
+from docc.sdfg.dtypes import float64, int32, int64
+from docc.sdfg.scalar import Expr, bitcast, cast, equal, op, select
+from docc.sdfg.symbolic import Size
 
 
 def _primitives(names: str) -> list[Pointwise]:
@@ -41,3 +44,25 @@ def logaddexp(a: Expr, b: Expr) -> Expr:
 @floating
 def xlogy(x: Expr, y: Expr) -> Expr:
     return select(equal(x, 0) & ~is_nan(y), 0, x * op("log", y))
+
+
+@floating
+def ldexp(x: Expr, exponent: Expr) -> Expr:
+    """For a whole exponent. In three steps, since the power may overflow where the product fits."""
+    whole = clamped(cast(exponent, float64), -2200, 2200)
+    third = op("trunc", whole / 3)
+    power = op("exp2", third)
+    return cast(cast(x, float64) * op("exp2", whole - 2 * third) * power * power, x.dtype)
+
+
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A fraction of a size from 0.5 to below 1, and the power of 2 that makes `x` of it."""
+
+    def exponent(*at: Size) -> Expr:
+        value = cast(x.at(*at), float64)
+        is_small = op("abs", value) < 1  # It may be subnormal.
+        bits = op("shr", bitcast(select(is_small, value * 2.0**64, value), int64), 52) & 0x7FF
+        return select(equal(bits, 0) | equal(bits, 0x7FF), 0, bits - select(is_small, 1086, 1022))
+
+    exponents = x.map(x.shape, exponent, int32)
+    return ldexp(x, -exponents, dtype=float64), exponents

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from docc.errors import GraphError
 from docc.ops import views
 from docc.ops.activations import relu, sigmoid
 from docc.ops.creation import full
 from docc.ops.elementary import tanh
+from docc.ops.loops import repeat
 from docc.ops.pointwise import converted
 from docc.ops.products import linear
 from docc.ops.scattering import updated
 from docc.ops.tensor import Tensor, differ
-from docc.sdfg import Container, Graph, Loop, Role
-from docc.sdfg.dtypes import boolean, int64
 from docc.sdfg.scalar import index, lookup
-from docc.sdfg.strides import dense_strides
-from docc.sdfg.symbolic import Symbol
-from docc.sdfg.terms import free
 
 Step = Callable[[Tensor, Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 """Takes one row of the sequence, the states and the weights, and gives the new states."""
@@ -32,48 +28,19 @@ def recur(
     weights: Sequence[Tensor],
     backward: bool = False,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Gives the first state after each row of the sequence, in the rows' order, and all at the end.
-
-    The loop carries a count of the steps, that history, and the states.
-    """
-    graph, length = sequence.graph, sequence.shape[0]
-    blank = full(graph, (length, *states[0].shape), 0, states[0].dtype)
+    """Gives the first state after each row, in the rows' order, and all states at the end."""
+    length = sequence.shape[0]
+    blank = full(sequence.graph, (length, *states[0].shape), 0, states[0].dtype)
     if 0 in blank.shape:
         return blank, list(states)
-    carried = [full(graph, (), 0, int64), blank, *states]
-    sizes = (size for x in (*carried, sequence, *weights) for size in x.shape)
-    symbols = {s for size in sizes for s in free(size) if isinstance(s, Symbol)}
 
-    def nested(name: str) -> tuple[Graph, list[Tensor]]:
-        inner = Graph(f"{graph.name}_{name}", sorted(symbols, key=str))
-        taken = [inner.declare(x.dtype, x.shape, Role.INPUT) for x in (*carried, sequence)]
-        taken += [inner.declare(x.dtype, x.shape, Role.PARAMETER) for x in weights]
-        inner.origin = graph.origin
-        return inner, [Tensor(inner, container.field) for container in taken]
+    def advance(count: Tensor, history: Tensor, *rest: Tensor) -> list[Tensor]:
+        old, (rows, *own_weights) = rest[: len(states)], rest[len(states) :]
+        now = lookup(index(length - 1) - count.at() if backward else count.at(), length)
+        new = step(rows.view(rows.shape[1:], lambda *at: rows.at(now, *at)), old, own_weights)
+        return [updated(history, lambda *at: (now, *at), new[0]), *new]
 
-    condition, (count, *_) = nested("condition")
-    condition.store((count < length).field, Role.OUTPUT)
-
-    body, (count, history, *rest) = nested("step")
-    old, (rows, *own_weights) = rest[: len(states)], rest[len(states) :]
-    now = lookup(index(length - 1) - count.at() if backward else count.at(), length)
-    new = step(rows.view(rows.shape[1:], lambda *at: rows.at(now, *at)), old, own_weights)
-    history = updated(history, lambda *at: (now, *at), new[0])
-    results = [body.store(x.field, Role.OUTPUT) for x in (count + 1, history, *new)]
-    # In place, so that a step costs what it writes.
-    body.containers[results[1].name] = replace(results[1], reuses=body.finish().inputs[1].name)
-
-    def declared(x: Tensor) -> Container:
-        return graph.declare(x.dtype, x.shape, strides=dense_strides(x.shape))
-
-    given = [
-        graph.store(x.field, strides=dense_strides(x.shape)) for x in (*carried, sequence, *weights)
-    ]
-    last, stepped = ([declared(x) for x in carried] for _ in range(2))
-    written = [*last, *stepped, graph.declare(boolean, (), strides=())]
-    reads, writes = (tuple(c.name for c in containers) for containers in (given, written))
-    graph.add(Loop(reads, writes, condition.finish(), body.finish()))
-    _, history, *final = (Tensor(graph, container.field) for container in last)
+    history, *final = repeat(length, advance, [blank, *states], [sequence], weights, in_place=[0])
     return history, final
 
 

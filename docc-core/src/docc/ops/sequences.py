@@ -7,15 +7,17 @@ from functools import partial
 from docc.errors import GraphError
 from docc.ops.arithmetic import is_nan
 from docc.ops.creation import full
+from docc.ops.elementary import log
 from docc.ops.indexing import at_least_1d, gather
+from docc.ops.loops import repeat
 from docc.ops.pointwise import converted
 from docc.ops.products import call
 from docc.ops.promotion import result_type
 from docc.ops.reductions import Fiber, accumulating, argmax, argmin, reduction
-from docc.ops.tensor import Tensor, differ
+from docc.ops.tensor import Tensor, differ, replaced
 from docc.ops.views import movedim, narrow, reshape, squeeze
 from docc.sdfg import Operation
-from docc.sdfg.dtypes import DType, int64
+from docc.sdfg.dtypes import DType, float64, int64
 from docc.sdfg.operations import Argsort, Scan
 from docc.sdfg.scalar import Expr, cast, equal, index, lookup, op, select
 from docc.sdfg.symbolic import Size, span
@@ -40,6 +42,30 @@ def cumsum(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 def cumprod(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     x = accumulating(x, dtype)
     return _along(Scan("mul"), x, dim, x.dtype)
+
+
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """Each sum is kept relative to the largest term so far, and each step doubles its reach."""
+    if not x.rank or 0 in x.shape:
+        return x
+    x, dim = converted(x, x.dtype.arithmetic), x.dim(dim)
+    peaks, length = _along(Scan("max"), x, dim, x.dtype), x.shape[dim]
+
+    def share(value: Expr, peak: Expr) -> Expr:
+        return select(equal(value, peak), 1, op("exp", value - peak))
+
+    def double(count: Tensor, sums: Tensor, peaks: Tensor) -> list[Tensor]:
+        def element(*at: Size) -> Expr:
+            start = index(at[dim]) - op("shl", 1, count.at())
+            earlier = replaced(at, dim, lookup(op("max", start, 0), length))
+            more = sums.at(*earlier) * share(peaks.at(*earlier), peaks.at(*at))
+            return sums.at(*at) + select(start < 0, 0, more)
+
+        return [sums.map(sums.shape, element)]
+
+    bits = x.view((), lambda: op("ceil", op("log2", cast(op("max", length, 1), float64))), float64)
+    terms = x.map(x.shape, lambda *at: share(x.at(*at), peaks.at(*at)))
+    return peaks + log(repeat(converted(bits, int64), double, [terms], [peaks])[0])
 
 
 def _running_extreme(name: str, x: Tensor, dim: int) -> Picked:
@@ -109,6 +135,21 @@ def median(x: Tensor, dim: int = -1, keepdim: bool = False, skip_nan: bool = Fal
     return _picked(
         x, dim, gather(argsort(x, dim), dim, reduction(x, dim, True, rank, int64)), keepdim
     )
+
+
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Picked:
+    """The smallest of the most frequent values, at its last position."""
+    if not x.rank:
+        return kthvalue(x, 1)
+    dim, (values, order) = x.dim(dim), sort(x, dim)
+
+    def start(*at: Size) -> Expr:
+        before = replaced(at, dim, lookup(op("max", at[dim] - 1, 0), x.shape[dim]))
+        return select(equal(values.wide(*at), values.wide(*before)), 0, index(at[dim]))
+
+    starts = _along(Scan("max"), x.map(x.shape, start, int64), dim, int64)
+    runs = x.map(x.shape, lambda *at: index(at[dim]) - starts.at(*at), int64)
+    return _picked(x, dim, gather(order, dim, argmax(runs, dim, keepdim=True)), keepdim)
 
 
 def searchsorted(edges: Tensor, values: Tensor, right: bool = False) -> Tensor:

@@ -5,6 +5,7 @@ from docc.pytorch.lowerings import (  # noqa: F401
     gpu,
     indexing,
     layers,
+    matrices,
     pointwise,
     reductions,
     views,

@@ -7,7 +7,17 @@ from functools import partial
 from typing import Any
 
 from docc.errors import UnsupportedError
-from docc.ops import Operand, Tensor, assembly, bags, creation, indexing, scattering, sequences
+from docc.ops import (
+    Operand,
+    Tensor,
+    assembly,
+    bags,
+    creation,
+    indexing,
+    reductions,
+    scattering,
+    sequences,
+)
 from docc.ops.pointwise import where
 from docc.ops.views import expand, narrow, reshape
 from docc.pytorch.lowerings.table import Lowered, Site, aten, common_type, direct, entries, lowers
@@ -59,6 +69,8 @@ direct(
         ),
         aten.cumsum.default: sequences.cumsum,
         aten.cumprod.default: sequences.cumprod,
+        aten.logcumsumexp.default: sequences.logcumsumexp,
+        aten.mode.default: sequences.mode,
         aten.cummax.default: sequences.cummax,
         aten.cummin.default: sequences.cummin,
         aten.max.dim: sequences.max_along,
@@ -141,6 +153,15 @@ def _embedding_bag(site: Site, table: Tensor, indices: Tensor, *rest: Any) -> Lo
     starts, how = narrow(offsets, 0, 0, site.shape[0]), ("sum", "mean", "max")[mode]
     # The further results are notes for the backward pass, which differ between PyTorch's kernels.
     return bags.embedding_bag(table, indices, starts, how, weights, padding), None, None, None
+
+
+@lowers(aten.embedding_renorm.default)
+def _embedding_renorm(site: Site, table: Tensor, indices: Tensor, *rest: float) -> Tensor:
+    (largest, order), rows = rest, _flat(indices)
+    values = indexing.index_select(table, 0, rows, wrap=True)
+    norms = reductions.vector_norm(values, order, 1, True)
+    values = where(norms > largest, values * (largest / (norms + 1e-7)), values)
+    return scattering.index_update(table, 0, rows, values, wrap=True)
 
 
 @lowers(aten.searchsorted)

@@ -5,7 +5,17 @@ from __future__ import annotations
 import torch
 
 from docc.errors import UnsupportedError
-from docc.ops import Operand, Scalar, Tensor, activations, arithmetic, elementary, special
+from docc.ops import (
+    Operand,
+    Scalar,
+    Tensor,
+    activations,
+    arithmetic,
+    elementary,
+    polynomials,
+    special,
+)
+from docc.ops.creation import full
 from docc.ops.pointwise import Pointwise, converted, where
 from docc.pytorch.lowerings.table import (
     Entry,
@@ -18,6 +28,7 @@ from docc.pytorch.lowerings.table import (
     require_fit,
     torch_dtype,
 )
+from docc.sdfg.dtypes import float64
 
 
 def _in_result_type(operator: Pointwise) -> Entry:
@@ -48,6 +59,15 @@ _OPERATORS: dict[Operators, Pointwise] = {
     **_named_alike(elementary, "hypot sinc erf erfc lgamma"),
     aten.digamma: special.digamma,
     aten.special_erfcx: special.erfcx,
+    aten.special_spherical_bessel_j0: special.spherical_bessel_j0,
+    (aten.i0, aten.special_modified_bessel_i0): special.bessel_i(0),
+    (aten.special_i1, aten.special_modified_bessel_i1): special.bessel_i(1),
+    aten.special_modified_bessel_k0: special.bessel_k(0),
+    aten.special_modified_bessel_k1: special.bessel_k(1),
+    aten.special_scaled_modified_bessel_k0: special.bessel_k(0, scaled=True),
+    aten.special_scaled_modified_bessel_k1: special.bessel_k(1, scaled=True),
+    aten.special_i0e: special.bessel_i(0, scaled=True),
+    aten.special_i1e: special.bessel_i(1, scaled=True),
     **_named_alike(activations, "relu leaky_relu threshold sigmoid silu mish elu softplus"),
     **_named_alike(activations, "hardtanh hardsigmoid hardswish hardshrink softshrink"),
     aten._prelu_kernel: activations.leaky_relu,
@@ -73,6 +93,7 @@ entries(
         ),
         aten.erfinv: lambda site, x: special.erfinv(converted(x, site.dtype)),
         aten.special_ndtri: lambda site, x: special.ndtri(converted(x, site.dtype)),
+        aten.frexp.Tensor: lambda _, x: elementary.frexp(x),
         aten.log_sigmoid_forward: lambda site, x: (activations.log_sigmoid(x), None),
         aten.where.self: lambda site, condition, a, b: where(condition, a, b, site.dtype),
     }
@@ -103,6 +124,65 @@ def _power(site: Site, base: Operand, exponent: Operand) -> Tensor:
     if isinstance(exponent, int) and exponent < 0 and not site.dtype.is_float:
         raise UnsupportedError("integers have no negative powers")
     return arithmetic.power(base, exponent, dtype=site.dtype)
+
+
+@lowers(aten.ldexp.Tensor)
+def _ldexp(site: Site, x: Tensor, exponent: Tensor) -> Tensor:
+    if x.dtype.is_float and not exponent.dtype.is_float:
+        return elementary.ldexp(x, exponent, dtype=float64)
+    return x * arithmetic.power(2.0, exponent, dtype=site.dtype)
+
+
+def _require_floats(*operands: Operand) -> None:
+    """Large integers meet poles and overflows, where PyTorch's results come from its rounding."""
+    if not any(isinstance(x, Tensor) and x.dtype.is_float for x in operands):
+        raise UnsupportedError("docc has this function for floats only")
+
+
+@lowers(aten.special_zeta)
+def _zeta(site: Site, s: Operand, q: Operand) -> Tensor:
+    _require_floats(s, q)
+    return special.zeta(s, q, dtype=site.dtype)
+
+
+@lowers(aten.polygamma)
+def _polygamma(site: Site, n: int, x: Tensor) -> Tensor:
+    _require_floats(x)
+    if not isinstance(n, int) or not 0 <= n <= 20:
+        raise UnsupportedError("docc has polygamma up to the order 20")
+    return special.polygamma(n)(x, dtype=site.dtype)
+
+
+def _polynomial(family: polynomials.Family, is_shifted: bool = False) -> Entry:
+    def entry(site: Site, *operands: Operand) -> Tensor:
+        _require_floats(*operands)
+        x, degrees = (
+            converted(x, site.dtype)
+            if isinstance(x, Tensor)
+            else full(site.graph, [], x, site.dtype)
+            for x in operands
+        )
+        return family(2 * converted(x, float64) - 1 if is_shifted else x, degrees)
+
+    return entry
+
+
+entries(
+    {
+        aten.special_chebyshev_polynomial_t: _polynomial(polynomials.chebyshev_t),
+        aten.special_chebyshev_polynomial_u: _polynomial(polynomials.chebyshev_u),
+        aten.special_chebyshev_polynomial_v: _polynomial(polynomials.chebyshev_v),
+        aten.special_chebyshev_polynomial_w: _polynomial(polynomials.chebyshev_w),
+        aten.special_hermite_polynomial_h: _polynomial(polynomials.hermite_h),
+        aten.special_hermite_polynomial_he: _polynomial(polynomials.hermite_he),
+        aten.special_laguerre_polynomial_l: _polynomial(polynomials.laguerre_l),
+        aten.special_legendre_polynomial_p: _polynomial(polynomials.legendre_p),
+        aten.special_shifted_chebyshev_polynomial_t: _polynomial(polynomials.chebyshev_t, True),
+        aten.special_shifted_chebyshev_polynomial_u: _polynomial(polynomials.chebyshev_u, True),
+        aten.special_shifted_chebyshev_polynomial_v: _polynomial(polynomials.chebyshev_v, True),
+        aten.special_shifted_chebyshev_polynomial_w: _polynomial(polynomials.chebyshev_w, True),
+    }
+)
 
 
 @lowers(aten.nan_to_num)
