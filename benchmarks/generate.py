@@ -24,11 +24,18 @@ import docc.pytorch
 from docc.plugins import find_target
 from docc.report.machine import WORKING_SETS, Machine
 from docc.runtime import GraphExecutor
+from docc.runtime.manifest import WEIGHTS
 
 PRECISIONS = {"float32": "F32", "int8": "Q8_0", "int4": "Q4_0"}
 """Each of docc's, and its peer in llama.cpp."""
 MAX_LENGTH, PROMPT, CONTEXT, STEPS, COMPARED = 2560, 192, 2000, 64, 256
 """In tokens."""
+COLUMNS = {
+    "decoding": "decoding, tokens/s (share of bandwidth)",
+    "context": f"decoding at {CONTEXT:,} tokens",
+    "prompt": f"{PROMPT}-token prompt, tokens/s",
+    "divergence": "KL from eager",
+}
 
 
 class Session(Protocol):
@@ -115,7 +122,7 @@ def divergence(session: Session, ids: np.ndarray, expected: np.ndarray) -> float
 
 def rates(
     sessions: Mapping[str, Session], pieces: list[np.ndarray], rounds: int, resets: bool
-) -> dict[str, float]:
+) -> list[float]:
     """The median tokens per second. The sessions take turns, so that all meet the same machine."""
     samples: dict[str, list[float]] = {name: [] for name in sessions}
     for _ in range(rounds):
@@ -127,21 +134,21 @@ def rates(
             for piece in pieces:
                 session.feed(piece)
             samples[name].append(sum(map(len, pieces)) / (time.perf_counter() - started))
-    return {name: statistics.median(each) for name, each in samples.items()}
+    return list(map(statistics.median, samples.values()))
 
 
-def compare(
-    sessions: Mapping[str, Session], reference: Mapping[str, np.ndarray], rounds: int
-) -> dict[str, dict[str, float]]:
+def measure(
+    what: str, sessions: Mapping[str, Session], reference: Mapping[str, np.ndarray], rounds: int
+) -> list[float]:
     ids = reference["ids"]
     steps = np.split(ids[:STEPS], STEPS)
-    found = {"KL": {name: divergence(x, ids, reference["logits"]) for name, x in sessions.items()}}
-    found["prompt"] = rates(sessions, [ids[:PROMPT]], rounds, resets=True)
-    found["decoding"] = rates(sessions, steps, rounds, resets=True)
-    # Each round goes on from the last, so they start a little short of the context and end past it.
-    rates(sessions, [ids[: CONTEXT - STEPS]], 1, resets=True)
-    found["long"] = rates(sessions, steps[: 2 * STEPS // rounds], rounds, resets=False)
-    return found
+    if what == "divergence":
+        return [divergence(x, ids, reference["logits"]) for x in sessions.values()]
+    if what == "context":
+        # Each round goes on from the last, so the steps lie on both sides of the context.
+        rates(sessions, [ids[: CONTEXT - STEPS // 2]], 1, resets=True)
+        return rates(sessions, steps[: -(-STEPS // rounds)], rounds, resets=False)
+    return rates(sessions, steps if what == "decoding" else [ids[:PROMPT]], rounds, resets=True)
 
 
 def main() -> None:
@@ -149,6 +156,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=[*PRECISIONS])
+    parser.add_argument("--measure", nargs="+", choices=COLUMNS, default=[*COLUMNS])
     parser.add_argument("--rounds", type=int, default=5, help="0 only makes the files")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--export-again", action="store_true", help="after a change to docc")
@@ -156,45 +164,32 @@ def main() -> None:
     files = Files(arguments.model, arguments.folder, arguments.export_again)
     paths = {x: (files.export(x), files.gguf(PRECISIONS[x])) for x in arguments.precisions}
     reference, threads = files.reference(), arguments.threads
-    bandwidth = Machine(find_target("openmp"), "fast", threads).bandwidth(WORKING_SETS[-1])
+    # Memory is shared with whatever else runs on the host, so one measurement may be far too low.
+    machines = (Machine(find_target("openmp"), "fast", threads) for _ in range(5))
+    bandwidth = max(machine.bandwidth(WORKING_SETS[-1]) for machine in machines)
     if not arguments.rounds:
         return
 
     print(f"{arguments.model}, {threads} threads, {bandwidth / 1e9:.1f} GB/s from memory\n")
-    columns = (
-        "decoding, tokens/s",
-        "of bandwidth",
-        f"at {CONTEXT:,} tokens",
-        f"{PROMPT}-token prompt",
-    )
-    print("| |", " | ".join([*columns, "KL from eager", "weights, MB"]), "|\n" + "| --- " * 7 + "|")
+    print("| |", *(f"{COLUMNS[what]} |" for what in arguments.measure), "weights, MB |")
+    print("| --- " * (len(arguments.measure) + 2) + "|")
     for precision, (export, gguf) in paths.items():
         ours, theirs = f"docc, {precision}", f"llama.cpp, {PRECISIONS[precision]}"
         sessions: dict[str, Session] = {
             ours: DoccSession(export, threads),
             theirs: llamacpp.Session(gguf, MAX_LENGTH, threads),
         }
-        tokens = greedy(sessions[ours], reference["ids"][:PROMPT])
-        if precision == "float32" and tokens != reference["greedy"].tolist():
+        prompt, expected = reference["ids"][:PROMPT], reference["greedy"].tolist()
+        if precision == "float32" and greedy(sessions[ours], prompt) != expected:
             raise SystemExit("docc and generate() chose different tokens")
-        found = compare(sessions, reference, arguments.rounds)
-        for name, file in ((ours, export / "weights.safetensors"), (theirs, gguf)):
-            size = file.stat().st_size
-            decoding, long, prompt = (
-                f"{x[name]:.0f}" + f" ({x[ours] / x[theirs]:.2f}x)" * (name == ours)
-                for x in (found["decoding"], found["long"], found["prompt"])
-            )
-            share = f"{found['decoding'][name] * size / bandwidth:.0%}"
-            cells = (
-                name,
-                decoding,
-                share,
-                long,
-                prompt,
-                f"{found['KL'][name]:.2g}",
-                round(size / 1e6),
-            )
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+        found = {x: measure(x, sessions, reference, arguments.rounds) for x in arguments.measure}
+        for side, (name, file) in enumerate({ours: export / WEIGHTS, theirs: gguf}.items()):
+            size, cells = file.stat().st_size, []
+            for what, pair in found.items():
+                cell = f"{pair[side]:.3g}" if what == "divergence" else f"{pair[side]:.0f}"
+                share = f" ({pair[side] * size / bandwidth:.0%})" if what == "decoding" else ""
+                cells.append(f"{cell}{share} |")
+            print(f"| {name} |", *cells, f"{size / 1e6:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -164,12 +166,16 @@ def test_a_model_in_bfloat16_works_and_is_left_as_it_was(tmp_path):
     assert_continues(session, model, ids, [*PIECES, 8], atol=np.abs(rounded - exact).max())
 
 
-def test_a_quantised_model_keeps_its_cache_in_16_bits(tmp_path):
-    model = random_model("llama", **GROUPED, hidden_size=96, initializer_range=0.05)
-    docc.pytorch.export_generator(model, tmp_path, MAX_LENGTH, quantize="int8")
-    params = json.loads((tmp_path / "manifest.json").read_text())["params"]
+def test_the_manuals_snippets_give_a_quantised_model_with_a_narrow_cache(tmp_path, monkeypatch):
+    settings = {"hidden_size": 96, "initializer_range": 0.05, "max_position_embeddings": 2048}
+    model = random_model("llama", **GROUPED, **settings)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda _: model)
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[1] / "docs/generation.md").read_text("utf-8")
+    exec("".join(re.findall(r"(?s)```python\n(.*?)```", page)).replace("int4", "int8"), {})
+    params = json.loads(Path("llm/manifest.json").read_text())["params"]
     assert [x["dtype"] for x in params if x["state"]] == ["bfloat16"] * 2
-    ids, session = random_ids(MAX_LENGTH), GraphExecutor(tmp_path, "cpu").session()
+    ids, session = random_ids(MAX_LENGTH), GraphExecutor("llm", "cpu").session()
     assert_continues(session, model, ids, PIECES, atol=0.1 * eager(model, ids).std())
 
 
