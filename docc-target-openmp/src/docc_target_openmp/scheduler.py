@@ -14,7 +14,7 @@ from docc.codegen.body import Body
 from docc.codegen.host import CALL, Scheduler, host_body
 from docc.codegen.loops import intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task, write_result
-from docc.sdfg.dtypes import boolean, int32
+from docc.sdfg.dtypes import boolean, int32, int64
 from docc.sdfg.nodes import Map
 from docc.sdfg.scalar import FALSE, TRUE, Expr, Var, const
 from docc.sdfg.symbolic import Symbol
@@ -51,6 +51,9 @@ class CpuScheduler(Scheduler):
         return _Kernel(
             function, writer.scratch_bytes, writer.is_shared is not FALSE, writer.is_shared
         )
+
+    def count(self, body: Body, address: Expr) -> Expr:
+        return intrinsic("docc_count", address, dtype=int64)
 
     def launch(self, body: Body, launches: Sequence[Launch]) -> Expr:
         region = host_body(self.symbols, launches)

@@ -1,7 +1,7 @@
 """The entry points of `include/docc_kernel.h`: where buffers lie, and what runs in which order.
 
-Externs, branches and loops are the host's work. Each run of kernels between them goes to the
-target's scheduler as one batch.
+Externs, measures, branches and loops are the host's work. Each run of kernels between them goes to
+the target's scheduler as one batch.
 """
 
 from __future__ import annotations
@@ -15,11 +15,12 @@ from docc.codegen import loops
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Handle, intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task, task_of, with_symbols
-from docc.errors import OutOfMemoryError
+from docc.errors import OutOfMemoryError, UnsupportedError
 from docc.model import Model
 from docc.sdfg.dtypes import DType, boolean, int32, int64
 from docc.sdfg.formulas import as_float
-from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, Native, positions
+from docc.sdfg.measured import Measured, upper_bound
+from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, Measure, Native, positions
 from docc.sdfg.printer import print_node
 from docc.sdfg.scalar import Expr, equal, index, memlets, op
 from docc.sdfg.symbolic import Size, Symbol, span
@@ -50,6 +51,13 @@ class Scheduler(ABC):
     def flag(self, body: Body, address: Expr) -> Expr:
         """Write host code that reads a bool which earlier kernels have computed."""
         return intrinsic("docc_flag", address, dtype=boolean)
+
+    def count(self, body: Body, address: Expr) -> Expr:
+        """As `flag`, for an int64. A target that has this can run sizes that depend on data."""
+        raise UnsupportedError(
+            "this target cannot run an operator whose size depends on data, such as nonzero, "
+            "a boolean mask or unique. The CPU targets can."
+        )
 
 
 @dataclass(frozen=True)
@@ -118,7 +126,8 @@ def generate_module(model: Model, scheduler: Scheduler) -> Module:
 
     runs, undos = [], []
     for number, entry in enumerate(model.entries):
-        runs.append(_Writer(library, model.symbols, entry.sdfg.symbols, timed=True))
+        given_sizes = [s for s in entry.sdfg.symbols if not isinstance(s, Measured)]
+        runs.append(_Writer(library, model.symbols, given_sizes, timed=True))
         undos.append(_Writer(library, model.symbols, entry.sdfg.symbols))
         runs[-1].write(entry.sdfg, buffers(number), 0)
         undos[-1].write_undo(entry.sdfg, buffers(number))
@@ -223,7 +232,7 @@ class _Writer:
                 if launches := self._launches(frames[number], [sdfg.undo[number]]):
                     self._check(self.library.scheduler.launch(self.body, launches), _LAST_FAULT)
 
-    def _control(self, frame: _Frame, node: Extern | Native | Branch | Loop) -> None:
+    def _control(self, frame: _Frame, node: Extern | Native | Measure | Branch | Loop) -> None:
         def nested(which: int) -> None:
             inner, names = node.bindings[which]
             passed = zip(inner.arguments, names, strict=True)
@@ -246,6 +255,10 @@ class _Writer:
                 self._note(Step(frame.sdfg, node, None))
                 timer, name = next(self.library.timers) if self.timed else -1, Handle(node.name, "")
                 self._check(intrinsic("docc_native", CALL, timer, name, *buffers, dtype=int32))
+            case Measure(symbol=symbol) if symbol:
+                count = self.library.scheduler.count(self.body, frame.addresses[node.reads[0]])
+                self.body.add(loops.Let(symbol, count))
+                self.body.call("docc_set_size", CALL, self.symbols.index(symbol), symbol)
             case Branch():
                 with self.body.when(flag(node.reads[0])):
                     nested(0)
@@ -279,7 +292,7 @@ class _Writer:
             function = replace(kernel.function, comment=print_node(task.node))
             kernels[task] = replace(kernel, function=function)
         kernel = with_symbols(kernels[task], dict(zip(task.symbols, symbols, strict=True)))
-        self.needs[frame.top, kernel.scratch] = None
+        self.needs[frame.top, upper_bound(kernel.scratch)] = None
         self._note(Step(frame.sdfg, node, kernel.function))
         arguments: tuple[Expr | Symbol, ...] = (*(frame.addresses[n] for n in names), *symbols)
         return Launch(

@@ -16,6 +16,7 @@ from docc.runtime.manifest import entries_of, spec_text
 from docc.sdfg import Container
 from docc.sdfg.dtypes import float64
 from docc.sdfg.formulas import in_floats
+from docc.sdfg.measured import Measured
 from docc.sdfg.scalar import Expr, cast, index, op
 from docc.sdfg.symbolic import Size, Symbol, hint
 
@@ -121,6 +122,12 @@ def _entry(model: Model, number: int, face: str, solver: _Solver) -> str:
         for usual in [f"expected input shapes with {text_of(entry, x)}"]
     ]
     vocabularies = [_row(*pair) for pair in entry.vocabularies.items()]
+    measured = [
+        _row(output, axis, model.symbols.index(extent))
+        for output, (_, container) in enumerate(entry.outputs)
+        for axis, extent in enumerate(container.shape)
+        if isinstance(extent, Measured)
+    ]
     symbols = [_row(model.symbols.index(symbol), solver.value(symbol)) for symbol in sdfg.symbols]
     return _fields(
         {
@@ -134,6 +141,7 @@ def _entry(model: Model, number: int, face: str, solver: _Solver) -> str:
             **_counted("symbol", "symbol_binding", symbols),
             **_counted("state", "state_binding", states),
             **_counted("token_input", "token_input", vocabularies),
+            **_counted("measured_extent", "measured_extent", measured),
             "value_count": len(solver.values),
         }
     )
@@ -161,6 +169,9 @@ class _Solver:
         return print_function(body.function(self.name, [self._extents, self._results], "host"), C)
 
     def _symbol(self, symbol: Symbol) -> Expr:
+        if isinstance(symbol, Measured):
+            # Outputs get room for the most that it can be.
+            return in_floats(index(symbol.most or 0), self._symbol)
         if (shown := self._entry.dimensions.get(symbol)) is None:
             return in_floats(self._entry.derived[symbol], self._symbol)
         # The last start, and so that of `GROWING_STATE`, lies past the extents of the inputs.

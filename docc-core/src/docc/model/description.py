@@ -10,12 +10,15 @@ from docc.model.model import Entry, Model, Weight
 from docc.runtime.manifest import identify, identify_entries
 from docc.sdfg import Container
 from docc.sdfg.formulas import spelt
+from docc.sdfg.measured import Measured
 from docc.sdfg.scalar import Expr
 from docc.sdfg.symbolic import Size, hint
 
 
 def text_of(entry: Entry, formula: Size | Expr) -> str:
     names = {symbol: dimension.name for symbol, dimension in entry.dimensions.items()}
+    measured = (s for s in entry.sdfg.symbols if isinstance(s, Measured))
+    names |= {symbol: f"count{n}" for n, symbol in enumerate(measured)}
     return spelt(formula, {**names, **entry.derived})
 
 

@@ -24,6 +24,7 @@ from dataclasses import replace
 
 from docc.passes.usage import Usage
 from docc.sdfg import SDFG, Call, Computation, Container, Field, Graph, Map, Node, Role
+from docc.sdfg.measured import depends_on_data
 from docc.sdfg.nodes import positions
 from docc.sdfg.reindex import inverse, recombined
 from docc.sdfg.scalar import TRUE, Expr, Memlet, may_fault, memlet, memlets
@@ -189,6 +190,7 @@ def _with_early_reads(sdfg: SDFG, root: str) -> SDFG:
             axes = tuple(sorted((v for v in term.free if isinstance(v, Axis)), key=str))
             needs = {access.container for access in memlets(term)}
             is_ready = all(max(usage.writers[other], default=-1) < before for other in needs)
+            is_ready = is_ready and not depends_on_data(term)
             if not is_ready or hint(volume(a.extent for a in axes)) >= hint(
                 volume(graph.containers[name].shape)
             ):

@@ -13,6 +13,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from docc.runtime.memory import ALIGNMENT
+from docc.sdfg.measured import upper_bound
 from docc.sdfg.nodes import SDFG, MemoryPlan, Role
 from docc.sdfg.symbolic import Size, larger, round_up, terms
 
@@ -27,7 +28,7 @@ def _plan(sdfg: SDFG) -> MemoryPlan:
     for container in sdfg.having(Role.TRANSIENT):
         if container.reuses:
             continue
-        size = round_up(larger(container.bytes, 0), ALIGNMENT)
+        size = round_up(larger(upper_bound(container.bytes), 0), ALIGNMENT)
         count = math.gcd(*terms(size).values()) or 1
         areas[size // count][container.name] = count
     offsets: dict[str, Size] = {}

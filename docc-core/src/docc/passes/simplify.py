@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from docc.passes.usage import Usage
-from docc.sdfg.nodes import SDFG, Call, Computation, Extern, Node
+from docc.sdfg.nodes import SDFG, Call, Computation, Extern, Measure, Node
 from docc.sdfg.scalar import Expr, Memlet, memlet
 from docc.sdfg.terms import Term, Visit, rewrite
 
@@ -65,4 +65,4 @@ def renamed(node: Node, names: Mapping[str, str]) -> Node:
 def _has_effects(node: Node) -> bool:
     nested = node.bindings if isinstance(node, Call) else []
     inner = (part for sdfg, _ in nested for part in sdfg.body)
-    return isinstance(node, Extern) or any(map(_has_effects, inner))
+    return isinstance(node, Extern | Measure) or any(map(_has_effects, inner))

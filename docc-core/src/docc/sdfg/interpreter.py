@@ -13,7 +13,18 @@ import numpy as np
 
 from docc.errors import DivisionByZeroError, GraphError, OutOfRangeError
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import SDFG, Branch, Container, Extern, Library, Loop, Map, Native, Node
+from docc.sdfg.nodes import (
+    SDFG,
+    Branch,
+    Container,
+    Extern,
+    Library,
+    Loop,
+    Map,
+    Measure,
+    Native,
+    Node,
+)
 from docc.sdfg.primitives import FAULTING, PRIMITIVES, Array, convert
 from docc.sdfg.scalar import Const, Index, Lookup, Memlet, Op, Reduce
 from docc.sdfg.symbolic import Axis, Sym, Symbol, evaluate
@@ -82,6 +93,8 @@ class _Machine:
                 results = self.externs(node.index, inputs)
             case Native():
                 raise GraphError(f"the interpreter cannot run the C function {node.name}")
+            case Measure(symbol=symbol) if symbol:
+                self.sizes[symbol] = int(inputs[0])
             case Branch():
                 results = self._nested(node.then if inputs[0] else node.otherwise, inputs[1:])
             case Loop():

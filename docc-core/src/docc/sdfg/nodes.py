@@ -7,6 +7,7 @@
               | Library(axes, target, value, operation, operands: Field*)
               | Extern(inputs, outputs, name, index)    a call that leaves docc
               | Native(inputs, outputs, name, source)   a call of a user's C function
+              | Measure(input, symbol)                  a size that depends on data gets its value
               | Branch(inputs, outputs, condition, then: SDFG, otherwise: SDFG)
               | Loop(inputs, outputs, condition: SDFG, step: SDFG)
 
@@ -25,6 +26,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from docc.sdfg.dtypes import DType
+from docc.sdfg.measured import Measured
 from docc.sdfg.scalar import TRUE, Expr, Memlet, Var, memlets
 from docc.sdfg.strides import flatten
 from docc.sdfg.symbolic import Axis, Size, Symbol, hint, volume
@@ -276,6 +278,14 @@ class Native(Call):
 
 
 @dataclass(frozen=True)
+class Measure(Call):
+    """Reads one int64, which `symbol` is from here on. A call goes no further after a fault, so
+    with no symbol it guards what follows by the checks that computed its input."""
+
+    symbol: Measured | None
+
+
+@dataclass(frozen=True)
 class Branch(Call):
     """The first input is a bool. It picks the SDFG that turns the others into the outputs."""
 
@@ -319,7 +329,7 @@ class Loop(Call):
         return replace(self, condition=change(self.condition), step=change(self.step))
 
 
-Node: TypeAlias = Map | Library | Extern | Native | Branch | Loop
+Node: TypeAlias = Map | Library | Extern | Native | Measure | Branch | Loop
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from textwrap import indent
 
+from docc.sdfg.measured import Measured
 from docc.sdfg.nodes import (
     SDFG,
     Call,
@@ -15,6 +16,7 @@ from docc.sdfg.nodes import (
     Field,
     Library,
     Map,
+    Measure,
     Native,
     Node,
 )
@@ -38,6 +40,7 @@ def print_node(node: Node) -> str:
     if isinstance(node, Call):
         kind = type(node).__name__ + (f" {node.index}" if isinstance(node, Extern) else "")
         kind += f" {node.name}" if isinstance(node, Extern | Native) else ""
+        kind += f" {node.symbol}" if isinstance(node, Measure) and node.symbol else ""
         head = f"{', '.join(node.writes)} = {kind.lower()}({', '.join(node.reads)})".lstrip(" =")
         return "\n".join([head, *(indent(print_sdfg(inner), "  ") for inner, _ in node.bindings)])
     lines = list(_tasklet(node))
@@ -49,7 +52,8 @@ def print_node(node: Node) -> str:
 
 def _symbol(symbol: Symbol) -> str:
     multiple = f", a multiple of {symbol.multiple_of}" if symbol.multiple_of > 1 else ""
-    return f"symbol {symbol}: {symbol.low} to {symbol.high}{multiple}"
+    most = f", measured, at most {symbol.most}" if isinstance(symbol, Measured) else ""
+    return f"symbol {symbol}: {symbol.low} to {symbol.high}{multiple}{most}"
 
 
 def _container(container: Container) -> str:

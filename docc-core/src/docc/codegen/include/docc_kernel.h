@@ -11,7 +11,7 @@ enum { DOCC_OUT_OF_RANGE = 1, DOCC_DIVISION_BY_ZERO = 2, DOCC_EXTERN_FAILED = 3 
 
 typedef struct docc_call {
   void **buffers;       /* Each entry's inputs and outputs, then the packed buffers. */
-  const int64_t *sizes; /* The values of the symbols. */
+  int64_t *sizes;       /* The values of the symbols. A run sets those that depend on data. */
   char *workspace;      /* Aligned to 64 bytes, and as long as the entry point asks. */
   int64_t threads;      /* At most this many. The workspace depends on it. */
   int (*call_extern)(void *context, int64_t index, void **buffers);
@@ -38,6 +38,7 @@ DOCC_EXPORT const char *docc_unsupported(void);
 /* How generated code looks into a call. */
 #define docc_buffer(call, position) ((call)->buffers[position])
 #define docc_size(call, position) ((call)->sizes[position])
+#define docc_set_size(call, position, value) ((call)->sizes[position] = (value))
 #define docc_transient(call, offset) ((void *)((call)->workspace + (offset)))
 #define docc_threads(call) ((call)->threads)
 #define docc_entry_of(call) ((call)->entry)
@@ -45,6 +46,7 @@ DOCC_EXPORT const char *docc_unsupported(void);
 #define docc_note_updates(call, count) ((call)->updates ? *(call)->updates = (count) : 0)
 #define docc_given(address) ((address) != 0)
 #define docc_flag(address) (*(const uint8_t *)(address) != 0)
+#define docc_count(address) (*(const int64_t *)(address))
 #define docc_extern(call, index, ...) \
   (call)->call_extern((call)->context, index, (void *[]){__VA_ARGS__})
 #define docc_native(call, timer, name, ...) __extension__({                           \

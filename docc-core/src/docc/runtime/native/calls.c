@@ -60,7 +60,7 @@ static docc_status bind_outputs(frame *it, docc_error *error) {
     docc_tensor *output = &it->outputs[o];
     int64_t bytes = bytes_of(output);
     if (it->addresses) {
-      if (bytes != bytes_of(&it->request->outputs[o]))
+      if (bytes != bytes_of(&it->request->outputs[o]) || it->entry->measured_extent_count)
         return fail(error, DOCC_ERROR_INPUT, "expected room for %s", describe(output).text);
       output->data = it->addresses[face->input_count + o];
     } else {
@@ -163,6 +163,10 @@ static docc_status bind_and_run(frame *it, int64_t *sizes, docc_error *error) {
   TRY(bind_states(it, error));
   docc_status status = run(it, error);
   settle_states(it, status);
+  for (int64_t m = 0; m < it->entry->measured_extent_count; m++) {
+    measured_extent known = it->entry->measured_extents[m];
+    it->outputs[known.output].shape[known.axis] = sizes[known.position];
+  }
   if (status == DOCC_ERROR_INDEX) name_bad_token(it, error);
   return status;
 }

@@ -42,6 +42,11 @@ typedef struct {
   int64_t vocabulary;
 } token_input;
 
+/* An extent of an output that depends on data, and its place among the sizes of a docc_call. */
+typedef struct {
+  int32_t output, axis, position;
+} measured_extent;
+
 typedef struct {
   int32_t position, value; /* Its place among the sizes of a docc_call. */
 } symbol_binding;
@@ -65,12 +70,13 @@ typedef struct {
   const tensor_binding *inputs, *outputs;
   int64_t first_output; /* Among those of all entries. */
   int64_t value_count, dimension_count, condition_count, symbol_count, state_count;
-  int64_t token_input_count;
+  int64_t token_input_count, measured_extent_count;
   const dimension *dimensions;
   const condition *conditions;
   const symbol_binding *symbols;
   const state_binding *states;
   const token_input *token_inputs;
+  const measured_extent *measured_extents;
 } entry_tables;
 
 typedef struct {

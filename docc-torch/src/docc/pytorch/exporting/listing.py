@@ -22,7 +22,11 @@ from docc.pytorch.translate.scope import fake
 aten = torch.ops.aten
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _SAME_VALUES = aten.alias.default, aten.contiguous.default
-_CHECKS = aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default
+_CHECKS = (
+    aten._assert_scalar.default,
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range_for_size.default,
+)
 _ASSIGNED: dict[object, int] = {aten.copy_.default: 1, aten.index_put_.default: 2}
 """The position of the value among each assignment's arguments."""
 _ENDLESS = 2**63 - 1
@@ -82,8 +86,9 @@ class _Lister:
         target = node.target
         if target in _CHECKS:
             return None
-        if target is aten._assert_scalar.default and self._size(fake(node.args[0])) is not None:
-            return None  # It is among the conditions of its program.
+        if isinstance(fake(node), _SYMBOLIC):
+            # No step, since a number that only checks read is no part of the computation.
+            return target, fx.node.map_aggregate((args, kwargs), _exactly)
         if target in _SAME_VALUES or (target is aten.slice.Tensor and self._whole(node, *args)):
             return args[0]
         if target is aten.expand.default and _only_keeps(args[1], fake(node.args[0]).ndim):

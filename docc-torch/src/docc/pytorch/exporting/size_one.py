@@ -38,7 +38,7 @@ _MOST_TRACES = 15
 _Case = tuple[sympy.Symbol, int]
 """That a size is 0, or that it is 1."""
 
-_SQUEEZES = torch.ops.aten.squeeze, torch.ops.aten.squeeze_, torch.ops.aten.squeeze_copy
+SQUEEZES = torch.ops.aten.squeeze, torch.ops.aten.squeeze_, torch.ops.aten.squeeze_copy
 
 
 def size_oblivious(on: bool = True) -> AbstractContextManager[None]:
@@ -56,14 +56,18 @@ def unsqueezed(program: ExportedProgram, sizes: DynamicSizes) -> Iterator[sympy.
     """Even size-oblivious tracing assumes, with no guard, that `squeeze` leaves a dynamic size."""
     graphs = (x.graph for x in program.graph_module.modules() if hasattr(x, "graph"))
     for node in (node for graph in graphs for node in graph.nodes):
-        if getattr(node.target, "overloadpacket", None) in _SQUEEZES:
-            shape = fake(node.args[0]).shape
-            dims = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", range(len(shape)))
-            for size in (shape[d] for d in ([dims] if isinstance(dims, int) else dims) if shape):
-                if isinstance(size, torch.SymInt):
-                    fact = sympy.Ne(size.node.expr.xreplace(sizes.renewed), 1)
-                    if sizes.knows(fact) and fact is not sympy.true:
-                        yield solved(fact)
+        if getattr(node.target, "overloadpacket", None) in SQUEEZES:
+            for size in squeezed_sizes(fake(node.args[0]), *node.args[1:], **node.kwargs):
+                fact = sympy.Ne(size.node.expr.xreplace(sizes.renewed), 1)
+                if sizes.knows(fact) and fact is not sympy.true:
+                    yield solved(fact)
+
+
+def squeezed_sizes(x: torch.Tensor, dim: Any = None) -> list[Any]:
+    """The symbolic ones among those that a squeeze would drop if they were 1."""
+    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    sizes: list[Any] = [x.shape[d] for d in dims if x.ndim]
+    return [size for size in sizes if isinstance(size, torch.SymInt)]
 
 
 def of_program(program: ExportedProgram, sizes: DynamicSizes) -> list[sympy.Basic]:

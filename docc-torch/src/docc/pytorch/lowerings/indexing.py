@@ -16,22 +16,20 @@ from docc.ops import (
     indexing,
     reductions,
     scattering,
+    selecting,
     sequences,
 )
 from docc.ops.pointwise import where
 from docc.ops.views import expand, narrow, reshape
+from docc.pytorch.lowerings.selecting import is_mask, joined_under, only_mask
 from docc.pytorch.lowerings.table import Lowered, Site, aten, common_type, direct, entries, lowers
-from docc.sdfg.dtypes import boolean, uint8
-from docc.sdfg.symbolic import volume
+from docc.sdfg.measured import depends_on_data
+from docc.sdfg.scalar import equal
 
 _UPDATES = {
     **{"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "mean": "mean"},
     **{"add": "add", "multiply": "mul"},
 }
-
-
-def _flat(x: Tensor) -> Tensor:
-    return reshape(x, [volume(x.shape)])
 
 
 direct(
@@ -52,7 +50,9 @@ direct(
         aten.triu: assembly.triu,
         aten.embedding: lambda table, indices, *_: indexing.embedding(table, indices),
         aten.gather.default: lambda x, dim, indices, _: indexing.gather(x, dim, indices),
-        aten.take: lambda x, indices: indexing.index_select(_flat(x), 0, indices, wrap=True),
+        aten.take: lambda x, indices: indexing.index_select(
+            selecting.flat(x), 0, indices, wrap=True
+        ),
         (aten.scatter.src, aten.scatter.value): scattering.scatter,
         (aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce): (
             lambda x, dim, indices, values, how, include_self=True: scattering.scatter(
@@ -80,9 +80,9 @@ direct(
         aten.topk: lambda x, k, dim, largest, _: sequences.topk(x, k, dim, largest),
         aten.kthvalue.default: sequences.kthvalue,
         aten.median.dim: sequences.median,
-        aten.median.default: lambda x: sequences.median(_flat(x))[0],
+        aten.median.default: lambda x: sequences.median(selecting.flat(x))[0],
         aten.nanmedian.dim: partial(sequences.median, skip_nan=True),
-        aten.nanmedian.default: lambda x: sequences.median(_flat(x), skip_nan=True)[0],
+        aten.nanmedian.default: lambda x: sequences.median(selecting.flat(x), skip_nan=True)[0],
     }
 )
 
@@ -105,14 +105,12 @@ def _cat(site: Site, tensors: Sequence[Tensor], dim: int) -> Tensor:
     return assembly.cat(pieces, dim if pieces[0].shape != (0,) else 0)
 
 
-def _is_mask(indices: Tensor | None) -> bool:
-    return indices is not None and indices.dtype in (boolean, uint8)
-
-
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    if any(map(_is_mask, indices)):
-        raise UnsupportedError("how many elements a mask picks depends on data")
+    if any(map(is_mask, indices)):
+        dim, mask = only_mask(indices)
+        picked = selecting.places(mask, site.shape[dim])
+        return indexing.index_select(joined_under(x, dim, mask), dim, picked)
     return indexing.index_by(x, indices)
 
 
@@ -120,13 +118,18 @@ def _index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 def _index_put(
     site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor:
-    if not any(map(_is_mask, indices)):
+    if not any(map(is_mask, indices)):
         return scattering.index_put(x, indices, values, accumulate)
-    (start, mask), *others = [(dim, m) for dim, m in enumerate(indices) if m is not None]
+    start, mask = only_mask(indices)
     # The masked dimensions become one, which must be a dimension that the values broadcast along.
     trailing = x.rank - start - mask.rank
     shape = (1,) * (start + 1 + trailing - values.rank) + values.shape
-    if others or len(shape) != start + 1 + trailing or shape[start] != 1:
+    if len(shape) == start + 1 + trailing and depends_on_data(count := shape[start]):
+        selecting.require(site.graph, equal(selecting.count_true(mask), count))
+        picked = [*[None] * start, selecting.places(mask, count)]
+        joined = scattering.index_put(joined_under(x, start, mask), picked, values, accumulate)
+        return reshape(joined, x.shape)
+    if len(shape) != start + 1 + trailing or shape[start] != 1:
         raise UnsupportedError("how many elements a mask picks depends on data")
     values = reshape(values, (*shape[:start], *[1] * mask.rank, *shape[start + 1 :]))
     mask = reshape(mask, (*mask.shape, *[1] * trailing))
@@ -143,7 +146,10 @@ def _index_add(site: Site, x: Tensor, dim: int, indices: Tensor, *rest: Any) -> 
 def _put(site: Site, x: Tensor, indices: Tensor, values: Tensor, accumulate: bool) -> Tensor:
     how = "add" if accumulate else "set"
     return reshape(
-        scattering.index_update(_flat(x), 0, indices, _flat(values), how, wrap=True), x.shape
+        scattering.index_update(
+            selecting.flat(x), 0, indices, selecting.flat(values), how, wrap=True
+        ),
+        x.shape,
     )
 
 
@@ -157,7 +163,7 @@ def _embedding_bag(site: Site, table: Tensor, indices: Tensor, *rest: Any) -> Lo
 
 @lowers(aten.embedding_renorm.default)
 def _embedding_renorm(site: Site, table: Tensor, indices: Tensor, *rest: float) -> Tensor:
-    (largest, order), rows = rest, _flat(indices)
+    (largest, order), rows = rest, selecting.flat(indices)
     values = indexing.index_select(table, 0, rows, wrap=True)
     norms = reductions.vector_norm(values, order, 1, True)
     values = where(norms > largest, values * (largest / (norms + 1e-7)), values)

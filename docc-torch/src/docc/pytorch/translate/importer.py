@@ -12,14 +12,16 @@ from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTInput
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from docc.errors import UnsupportedError
-from docc.ops import Tensor
+from docc.ops import Tensor, selecting
 from docc.pytorch.translate.host import Host, Slot, Step
 from docc.pytorch.translate.layouts import is_dense, unshared
 from docc.pytorch.translate.scope import OPAQUE, Scope, constants_of, fake, is_complex
 from docc.pytorch.translate.sizes import Sizes
 from docc.pytorch.translate.transfers import gpu_of, upload
 from docc.sdfg import SDFG, Container, Graph, Role
-from docc.sdfg.symbolic import Symbol
+from docc.sdfg.measured import Measured, depends_on_data, upper_bound
+from docc.sdfg.scalar import index
+from docc.sdfg.symbolic import Size, Symbol
 
 
 class NeedsPyTorchError(UnsupportedError):
@@ -102,8 +104,7 @@ def import_graph(
         if (new := sent.get(host.results[position])) and old not in read:
             scope.graph.containers[new.name] = replace(new, reuses=old.name)
     host.release_early()
-    sdfg = replace(scope.finish(), symbols=tuple(sizes.sources))
-    return Imported(sdfg, host, sizes.sources)
+    return Imported(scope.finish(), host, sizes.sources)
 
 
 def _declare(scope: Scope, value: Any, slot: Slot, role: Role, is_constant: bool = False) -> Any:
@@ -165,5 +166,21 @@ def _return_containers(scope: Scope, outputs: Sequence[Any]) -> None:
             scope.values[output], Tensor
         ):
             raise UnsupportedError(f"output {position} is no tensor that docc can hold: {output}")
-        slot = scope.send(scope.values[output], None, scope.host.epilogue, Role.OUTPUT)
+        slot = scope.send(
+            _with_plain_extents(scope, scope.values[output]), None, scope.host.epilogue, Role.OUTPUT
+        )
         scope.host.results.append(slot)
+
+
+def _with_plain_extents(scope: Scope, output: Tensor) -> Tensor:
+    """The runtime can report an extent that depends on data only if that is one symbol."""
+
+    def plain(extent: Size) -> Size:
+        most = upper_bound(extent)
+        if isinstance(extent, Measured) or not depends_on_data(extent):
+            return extent
+        selecting.measure(scope.graph, index(extent), symbol := scope.sizes.measured(None, most))
+        return symbol
+
+    shape = tuple(map(plain, output.shape))
+    return output if shape == output.shape else output.view(shape, output.at)

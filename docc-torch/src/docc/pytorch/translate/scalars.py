@@ -80,7 +80,7 @@ _ON_INTEGERS: dict[object, Callable[..., Expr]] = {
     operator.floordiv: lambda a, b: _exact(op("floor_div", a, b), equal(a, _LOWEST) & equal(b, -1)),
     operator.mod: partial(op, "floor_mod"),
 }
-_ITEM = torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default
+ITEM = torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default
 
 
 def dtype_of(number: object) -> DType:
@@ -99,7 +99,7 @@ def element(value: Any, dtype: DType) -> Expr:
 
 def scalar(function: object, args: Sequence[Any], dtype: DType) -> Expr:
     """What a Python function gives for numbers, sizes and expressions."""
-    if function in _ITEM:
+    if function in ITEM:
         item = element(args[0], dtype)
         return _exact(item, item < 0) if args[0].dtype is uint64 else item
     table = {boolean: _ON_BOOLS, float64: _ON_FLOATS, int64: _ON_INTEGERS}[dtype]

@@ -18,20 +18,22 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from docc import ops
 from docc.errors import UnsupportedError
+from docc.ops import selecting
 from docc.ops.fourier import Complex
 from docc.pytorch.lowerings import DTYPES, PARTS, Result, lower, lower_complex
-from docc.pytorch.translate import control_flow
+from docc.pytorch.translate import control_flow, measuring
 from docc.pytorch.translate.host import Fallback, Handover, Host, Slot, Step
 from docc.pytorch.translate.layouts import writable_strides
-from docc.pytorch.translate.scalars import dtype_of, scalar
+from docc.pytorch.translate.scalars import ITEM, dtype_of, element, scalar
 from docc.pytorch.translate.sizes import Sizes
 from docc.pytorch.translate.transfers import download
 from docc.sdfg import SDFG, Container, Extern, Field, Graph, Origin, Role, Shape
-from docc.sdfg.dtypes import int64
+from docc.sdfg.dtypes import boolean, int64
 from docc.sdfg.scalar import TRUE, Expr, const
 from docc.sdfg.symbolic import Sym, evaluate
 
@@ -123,7 +125,7 @@ class Scope:
                 call.returned = [(i, c) for i, c in call.returned if c.name in read]
                 writes = tuple(container.name for _, container in call.returned)
                 self.graph.body[position] = replace(node, writes=writes)
-        self.graph.symbols = list(self.sizes.sources)
+        self.graph.symbols = list(self.sizes.symbols)
         return self.graph.finish()
 
     # From fake values to native ones
@@ -141,6 +143,9 @@ class Scope:
 
     def tensor(self, field: Field, value: torch.Tensor) -> ops.Tensor:
         """`field`, with the place in memory that it has in eager mode."""
+        place = (*value.stride(), value.storage_offset())
+        if self.sizes.standalone and any(map(free_unbacked_symbols, place)):
+            return ops.Tensor(self.graph, field)
         strides, offset = self.sizes.shape(value.stride()), self.sizes.size(value.storage_offset())
         return ops.Tensor(self.graph, field, strides=strides, offset=offset)
 
@@ -214,6 +219,8 @@ class Scope:
             args[0] is True or args[0] is TRUE
         ):
             return None
+        if node.target is torch.ops.aten._assert_scalar.default and self.sizes.standalone:
+            return selecting.require(self.graph, element(args[0], boolean))
         if any(map(is_complex, (node, *node.all_input_nodes))):
             return self._complex(node, args, kwargs)
         if node.target in control_flow.LOWERINGS:
@@ -221,8 +228,10 @@ class Scope:
         if not isinstance(node.target, OpOverload):
             raise UnsupportedError("docc has no lowering for it")
         integers = (isinstance(x, Expr) and x.dtype is int64 for x in tree_leaves((args, kwargs)))
-        if any(integers) and not _takes_no_size(node.target):
+        if any(integers) and not measuring.takes_no_size(node.target):
             raise UnsupportedError("a size or a position depends on data")
+        if self.sizes.standalone:
+            measuring.measure_result(self.graph, self.sizes, node.target, args, kwargs, value)
         several = isinstance(value, list | tuple)
         fakes = list(value) if several else [value]
         # Attention on a GPU also gives the lengths of its sequences, for the backward pass.
@@ -252,10 +261,19 @@ class Scope:
     def _scalar(self, node: fx.Node, value: object) -> Any:
         if not _only_describes(node):
             raise UnsupportedError("docc has no lowering for it")
+        if node.target in ITEM and self.sizes.standalone and dtype_of(value) is int64:
+            self._measure_item(node, value)
         try:
             return self.number(value)
         except UnsupportedError:
             return scalar(node.target, self.native(node.args), dtype_of(value))
+
+    def _measure_item(self, node: fx.Node, value: Any) -> None:
+        is_equated = not isinstance(value, torch.SymInt) or self.sizes.knows(value.node.expr)
+        if is_equated or (self.sizes.is_new(value) and measuring.used_as_size(node)):
+            item = scalar(node.target, self.native(node.args), int64)
+            most = measuring.stated_limit(self.sizes, value)
+            measuring.settle(self.graph, self.sizes, value, item, most)
 
     def _fall_back(self, node: fx.Node, reason: str) -> None:
         handover, value = Handover(), fake(node)
@@ -352,10 +370,6 @@ def _producer(node: fx.Node) -> fx.Node:
 def _is_view(node: fx.Node) -> bool:
     target = _producer(node).target
     return isinstance(target, OpOverload) and target.is_view
-
-
-def _takes_no_size(op: OpOverload) -> bool:
-    return torch.Tag.pointwise in op.tags or op is torch.ops.aten.scalar_tensor.default
 
 
 def _only_describes(node: fx.Node) -> bool:

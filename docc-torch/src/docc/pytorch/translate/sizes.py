@@ -14,7 +14,20 @@ from torch.utils._sympy import functions
 
 from docc.errors import UnsupportedError
 from docc.sdfg import Shape
-from docc.sdfg.symbolic import Poly, Size, Symbol, at_most, larger, smaller, symbol, total, volume
+from docc.sdfg.measured import Measured
+from docc.sdfg.symbolic import (
+    Poly,
+    Size,
+    Symbol,
+    at_most,
+    hint,
+    larger,
+    smaller,
+    span,
+    symbol,
+    total,
+    volume,
+)
 
 _USUAL_SIZE = 64
 """The hint for a size of which PyTorch saw no example."""
@@ -87,9 +100,11 @@ class Sizes:
     def __init__(
         self, arguments: Sequence[object], standalone: bool = False, prefix: str = "s"
     ) -> None:
-        self._standalone, self._prefix = standalone, prefix
+        self.standalone, self._prefix = standalone, prefix
         self.sources: dict[Symbol, Callable[[Sequence[Any]], int]] = {}
         """Each symbol in use, with the function that finds its value in a call's arguments."""
+        self.counts: list[Measured] = []
+        """The symbols that get their values during a call."""
         self._translated: dict[sympy.Expr, Size] = {}
         self._arguments: dict[sympy.Symbol, Argument] = {}
         self._hints: dict[sympy.Symbol, int] = {}
@@ -100,15 +115,44 @@ class Sizes:
             if isinstance(value, torch.SymInt) and value.node.expr.is_Symbol:
                 self._environment = value.node.shape_env
                 self._arguments.setdefault(value.node.expr, place)
-                hint = value.node.hint
-                self._hints[value.node.expr] = _USUAL_SIZE if hint is None else int(hint)
+                example = value.node.hint
+                self._hints[value.node.expr] = _USUAL_SIZE if example is None else int(example)
 
     def size(self, value: int | torch.SymInt) -> Size:
         """Raises UnsupportedError for a size that depends on the contents of a tensor."""
-        return self._translate(value.node.expr) if isinstance(value, torch.SymInt) else value
+        return self.translate(value.node.expr) if isinstance(value, torch.SymInt) else value
 
     def shape(self, values: Iterable[int | torch.SymInt]) -> Shape:
         return tuple(map(self.size, values))
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return *self.sources, *self.counts
+
+    def knows(self, expression: sympy.Expr) -> bool:
+        return all(s in self._arguments or s in self._translated for s in expression.free_symbols)
+
+    def is_new(self, value: int | torch.SymInt) -> bool:
+        """Whether it is a symbol for a size that depends on data, and has no value yet."""
+        expression = value.node.expr if isinstance(value, torch.SymInt) else None
+        return expression is not None and expression.is_Symbol and not self.knows(expression)
+
+    def define(self, value: torch.SymInt, size: Size) -> None:
+        self._environment, self._translated[value.node.expr] = value.node.shape_env, size
+
+    def measured(self, value: torch.SymInt | None, most: Size | None) -> Measured:
+        """A new symbol, which stands for `value` from now on."""
+        low, high = 0, _LARGEST_SIZE
+        if value is not None:
+            bounds = value.node.shape_env.bound_sympy(value.node.expr)
+            low, high = int(max(bounds.lower, -high)), int(min(bounds.upper, high))
+        high = high if most is None else int(min(high, span(most)[1]))
+        typical = min(max(_USUAL_SIZE if most is None else hint(most) // 2, low, 1), high)
+        name = f"{self._prefix}_count{len(self.counts)}"
+        self.counts.append(Measured(name, low, high, 1, typical, most))
+        if value is not None:
+            self.define(value, self.counts[-1])
+        return self.counts[-1]
 
     def check_fit(self, value: torch.SymInt) -> None:
         """Have each call raise unless `value` fits in 64 bits. Python's integers do not wrap."""
@@ -116,9 +160,11 @@ class Sizes:
 
     def _check_fit(self, expression: sympy.Expr) -> None:
         """A sum or a product that fits is right even if its parts wrap, so those need no check."""
+        if not expression.free_symbols <= self._arguments.keys():
+            return  # A size that depends on data is limited when it is measured.
         if expression not in self._checked and self._largest(expression) not in _INT64:
             self._checked.add(expression)
-            if isinstance(self._translate(expression), Poly):
+            if isinstance(self.translate(expression), Poly):
                 self._declare(expression)
 
     def _largest(self, expression: sympy.Expr) -> int:
@@ -139,9 +185,9 @@ class Sizes:
             limits.append(max(map(self._largest, expression.args)))
         return min(limits, default=2**63)
 
-    def _translate(self, expression: sympy.Expr) -> Size:
+    def translate(self, expression: sympy.Expr) -> Size:
         if expression not in self._translated:
-            if not expression.free_symbols <= self._arguments.keys():
+            if not self.knows(expression):
                 raise UnsupportedError("a size depends on data")
             spelt = self._spell(expression)
             self._translated[expression] = self._declare(expression) if spelt is None else spelt
@@ -152,12 +198,12 @@ class Sizes:
             return int(expression)
         if not all(part.is_integer for part in expression.args):
             return None
-        parts = [self._translate(part) for part in expression.args]
+        parts = [self.translate(part) for part in expression.args]
         if isinstance(expression, _WITHIN_OPERANDS):
             # An example that is too large tells that Python had better work out the whole, as
             # for a hash. An export has no Python.
             examples = (self._formula(x).at(*self._examples(x)) for x in expression.args)
-            if not self._standalone and any(abs(x) > _LARGEST_SIZE for x in examples):
+            if not self.standalone and any(abs(x) > _LARGEST_SIZE for x in examples):
                 return None
             for operand in expression.args:
                 self._check_fit(operand)
@@ -165,6 +211,8 @@ class Sizes:
 
     def _declare(self, expression: sympy.Expr) -> Symbol:
         """Symbols are numbered as they are met, since the cache is keyed by their names."""
+        if not expression.free_symbols <= self._arguments.keys():
+            raise UnsupportedError("a size depends on data, by more than integer arithmetic")
         formula, bounds = self._formula(expression), self._environment.bound_sympy(expression)
         divisors = (
             int(remainder.args[1])
