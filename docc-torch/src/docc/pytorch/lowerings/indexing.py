@@ -108,9 +108,7 @@ def _cat(site: Site, tensors: Sequence[Tensor], dim: int) -> Tensor:
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     if any(map(is_mask, indices)):
-        dim, mask = only_mask(indices)
-        picked = selecting.places(mask, site.shape[dim])
-        return indexing.index_select(joined_under(x, dim, mask), dim, picked)
+        raise UnsupportedError("how many elements a mask picks depends on data")
     return indexing.index_by(x, indices)
 
 

@@ -1,4 +1,4 @@
-"""The operators whose first result has one extent that depends on data, and how to count it."""
+"""The operators whose work depends on data. They run only in a graph that needs no Python."""
 
 from __future__ import annotations
 
@@ -6,24 +6,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from docc.errors import UnsupportedError
-from docc.ops import Tensor, creation, scattering, selecting, views
+from docc.ops import Tensor, creation, indexing, scattering, selecting, sequences, views
 from docc.ops.promotion import broadcast_shapes
-from docc.pytorch.lowerings.table import Lowered, Site, aten, entries, lowers
+from docc.pytorch.lowerings.table import Lowered
 from docc.sdfg.dtypes import boolean, uint8
-from docc.sdfg.scalar import Expr
 from docc.sdfg.symbolic import Size, volume
 
 
-class Count(NamedTuple):
-    """The extent `dim` of a result is `value`, which is never above `most`."""
+class Picking(NamedTuple):
+    """The extent `dim` of the first result is the number of true elements in `mask`."""
 
-    value: Expr | Size
-    most: Size
+    mask: Tensor
+    results: Callable[[Size], Lowered]
+    """Takes that number."""
     dim: int = 0
-
-
-def _true_elements(mask: Tensor, dim: int = 0) -> Count:
-    return Count(selecting.count_true(mask), volume(mask.shape), dim)
 
 
 def is_mask(indices: Tensor | None) -> bool:
@@ -43,64 +39,62 @@ def joined_under(x: Tensor, dim: int, mask: Tensor) -> Tensor:
     return views.reshape(x, (*x.shape[:dim], volume(mask.shape), *x.shape[dim + mask.rank :]))
 
 
-def _broadcast(x: Tensor, mask: Tensor) -> list[Tensor]:
+def _by_mask(x: Tensor, dim: int, mask: Tensor) -> Picking:
+    def picked(count: Size) -> Tensor:
+        return indexing.index_select(joined_under(x, dim, mask), dim, selecting.places(mask, count))
+
+    return Picking(mask, picked, dim)
+
+
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Picking | None:
+    return _by_mask(x, *only_mask(indices)) if any(map(is_mask, indices)) else None
+
+
+def _masked_select(x: Tensor, mask: Tensor) -> Picking:
     shape = broadcast_shapes(x.shape, mask.shape)
-    return [views.expand(x, shape), views.expand(mask, shape)]
+    return _by_mask(views.expand(x, shape), 0, views.expand(mask, shape))
 
 
-def _masked(x: Tensor, indices: Sequence[Tensor | None]) -> Count | None:
-    return _true_elements(*reversed(only_mask(indices))) if any(map(is_mask, indices)) else None
+def _runs(x: Tensor, order: Tensor | None, asked: Sequence[bool]) -> Picking:
+    """Of equal neighbours, once the elements are in `order`."""
+    row = selecting.flat(x) if order is None else indexing.index_select(selecting.flat(x), 0, order)
+    starts = selecting.run_starts(row)
+
+    def results(count: Size) -> Lowered:
+        values, run, lengths = selecting.runs(row, starts, count)
+        inverse = run if order is None else scattering.index_update(run, 0, order, run)
+        # PyTorch gives an empty tensor for a result that was not asked for.
+        extras = zip((views.reshape(inverse, x.shape), lengths), asked, strict=True)
+        return values, *(y if on else creation.full(x.graph, [0], 0, y.dtype) for y, on in extras)
+
+    return Picking(starts, results)
 
 
-def _sliced(x: Tensor, dim: int, *bounds: Any) -> Count:
-    extent = x.shape[x.dim(dim)]
-    return Count(views.slice_bounds(extent, *bounds)[1], extent, x.dim(dim))
+def _unique(x: Tensor, is_sorted: bool, *asked: bool) -> Picking:
+    return _runs(x, sequences.argsort(selecting.flat(x)), asked)
 
 
-def _distinct(x: Tensor, *_: object) -> Count:
-    return _true_elements(selecting.run_starts(selecting.sorted_row(x)[0]))
-
-
-def _consecutive(x: Tensor, inverse: bool, counts: bool, dim: int | None) -> Count:
+def _unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: int | None) -> Picking:
     if dim is not None:
         raise UnsupportedError("it works along a dimension")
-    return _true_elements(selecting.run_starts(selecting.flat(x)))
+    return _runs(x, None, (inverse, counts))
 
 
-COUNTS: dict[str, Callable[..., Count | None]] = {
-    "aten::nonzero": _true_elements,
-    "aten::masked_select": lambda x, mask: _true_elements(_broadcast(x, mask)[1]),
-    "aten::index.Tensor": _masked,
-    "aten::slice.Tensor": _sliced,
-    "aten::_unique2": _distinct,
-    "aten::unique_consecutive": _consecutive,
+PICKINGS: dict[str, Callable[..., Picking | None]] = {
+    "aten::nonzero": lambda x: Picking(x, lambda count: scattering.nonzero(x, count)),
+    "aten::masked_select": _masked_select,
+    "aten::index.Tensor": _index,
+    "aten::_unique2": _unique,
+    "aten::unique_consecutive": _unique_consecutive,
 }
-"""By the operator's name. Each takes its arguments as an entry of the table does."""
+"""By the operator's name. Each takes the arguments of its schema."""
 
-entries(
-    {
-        aten.nonzero.default: lambda site, x: scattering.nonzero(x, site.shape[0]),
-        aten.masked_select.default: lambda site, x, mask: selecting.masked_select(
-            *_broadcast(x, mask), site.shape[0]
-        ),
-    }
-)
+GROUPED_PRODUCTS = "aten::_grouped_mm", "transformers::grouped_mm_fallback"
 
 
-def _as_asked(site: Site, results: Sequence[Tensor], *asked: bool) -> Lowered:
-    """PyTorch gives an empty tensor for a result that was not asked for."""
-    return [
-        x if is_asked else creation.full(site.graph, [0], 0, x.dtype)
-        for x, is_asked in zip(results, (True, *asked), strict=True)
-    ]
-
-
-@lowers(aten._unique2.default)
-def _unique(site: Site, x: Tensor, is_sorted: bool, *asked: bool) -> Lowered:
-    return _as_asked(site, selecting.unique(x, site.shape[0]), *asked)
-
-
-@lowers(aten.unique_consecutive.default)
-def _unique_consecutive(site: Site, x: Tensor, inverse: bool, counts: bool, dim: None) -> Lowered:
-    values, run, lengths = selecting.runs(selecting.flat(x), site.shape[0])
-    return _as_asked(site, (values, views.reshape(run, x.shape), lengths), inverse, counts)
+def grouped_product(
+    new_size: Callable[[Size], Any], x: Tensor, weights: Tensor, ends: Tensor | None, *rest: object
+) -> Tensor:
+    if (x.rank, weights.rank) != (2, 3) or ends is None or any(x is not None for x in rest):
+        raise UnsupportedError("only rows in groups times a stack of matrices, without a bias")
+    return selecting.grouped_matmul(x, weights, ends, new_size)

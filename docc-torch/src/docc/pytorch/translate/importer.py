@@ -179,7 +179,8 @@ def _with_plain_extents(scope: Scope, output: Tensor) -> Tensor:
         most = upper_bound(extent)
         if isinstance(extent, Measured) or not depends_on_data(extent):
             return extent
-        selecting.measure(scope.graph, index(extent), symbol := scope.sizes.measured(None, most))
+        symbol = scope.sizes.measured(None, most)
+        selecting.measure(scope.graph, {symbol: index(extent)})
         return symbol
 
     shape = tuple(map(plain, output.shape))

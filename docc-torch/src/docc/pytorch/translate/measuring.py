@@ -7,6 +7,7 @@ of an operator such as `nonzero`, or as the result of `.item()`.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -16,40 +17,46 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from docc.ops import selecting
-from docc.pytorch.lowerings.selecting import COUNTS
-from docc.pytorch.lowerings.table import arguments_of
+from docc.ops.views import slice_bounds
+from docc.pytorch.lowerings.selecting import GROUPED_PRODUCTS, PICKINGS, grouped_product
+from docc.pytorch.lowerings.table import Lowered, arguments_of
 from docc.pytorch.translate.sizes import Sizes
 from docc.sdfg import Graph
-from docc.sdfg.dtypes import int64
 from docc.sdfg.measured import depends_on_data, upper_bound
-from docc.sdfg.scalar import Expr, as_expr, equal
-from docc.sdfg.symbolic import Size
+from docc.sdfg.scalar import Expr, equal, index
+from docc.sdfg.symbolic import Size, volume
 
 
-def measure_result(
+def lower_by_data(
     graph: Graph,
     sizes: Sizes,
     op: OpOverload,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    result: object,
-) -> None:
-    """Before the operator is lowered, since that needs the shape of its result."""
-    counter = COUNTS.get(op.name())
-    if counter and (count := counter(*arguments_of(op, args, kwargs))):
-        extent = tree_leaves(result)[0].shape[count.dim]
-        if isinstance(count.value, Expr):
-            settle(graph, sizes, extent, count.value, upper_bound(count.most))
-        elif sizes.is_new(extent):
-            sizes.define(extent, count.value)
-        elif depends_on_data(count.value):
-            settle(graph, sizes, extent, as_expr(count.value, int64), None)
+    result: Any,
+) -> Lowered | None:
+    """None if the table of lowerings is to take the operator. Its result's shape is then known."""
+    arguments = arguments_of(op, args, kwargs)
+    if op.name() in GROUPED_PRODUCTS:
+        return grouped_product(partial(sizes.measured, None), *arguments)
+    if op.name() in PICKINGS and (picking := PICKINGS[op.name()](*arguments)):
+        extent, mask = tree_leaves(result)[0].shape[picking.dim], picking.mask
+        settle(graph, sizes, extent, selecting.count_true(mask), upper_bound(volume(mask.shape)))
+        return picking.results(sizes.size(extent))
+    if op is torch.ops.aten.slice.Tensor:
+        x, dim, *bounds = arguments
+        extent, length = result.shape[dim], slice_bounds(x.shape[dim], *bounds)[1]
+        if sizes.is_new(extent):
+            sizes.define(extent, length)
+        elif depends_on_data(length):
+            settle(graph, sizes, extent, index(length), None)
+    return None
 
 
 def settle(graph: Graph, sizes: Sizes, size: Any, value: Expr, most: Size | None) -> None:
     """Give a new symbol its value. If tracing has equated it with another size, check that."""
     if sizes.is_new(size):
-        selecting.measure(graph, value, sizes.measured(size, most))
+        selecting.measure(graph, {sizes.measured(size, most): value})
     else:
         selecting.require(graph, equal(value, sizes.size(size)))
 

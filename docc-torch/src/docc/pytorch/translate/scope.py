@@ -230,16 +230,18 @@ class Scope:
         integers = (isinstance(x, Expr) and x.dtype is int64 for x in tree_leaves((args, kwargs)))
         if any(integers) and not measuring.takes_no_size(node.target):
             raise UnsupportedError("a size or a position depends on data")
+        lowered: Any = None
         if self.sizes.standalone:
-            measuring.measure_result(self.graph, self.sizes, node.target, args, kwargs, value)
+            call = node.target, args, kwargs, value
+            lowered = measuring.lower_by_data(self.graph, self.sizes, *call)
         several = isinstance(value, list | tuple)
         fakes = list(value) if several else [value]
         # Attention on a GPU also gives the lengths of its sequences, for the backward pass.
         absent = (type(None), int, torch.SymInt)
         results: Any = [None if isinstance(x, absent) else self.result(x) for x in fakes]
-        lowered: Any = lower(
-            self.graph, node.target, args, kwargs, results if several else results[0]
-        )
+        if lowered is None:
+            wanted = results if several else results[0]
+            lowered = lower(self.graph, node.target, args, kwargs, wanted)
         tensors = [
             None if tensor is None else self.tensor(tensor.field, x)
             for tensor, x in zip(lowered if several else [lowered], fakes, strict=True)
