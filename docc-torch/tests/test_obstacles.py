@@ -13,7 +13,7 @@ from docc.errors import UnsupportedError
 
 class Picker(nn.Module):
     def forward(self, x):
-        return x[x > 0].exp().sum()
+        return x.unique(dim=0).exp().sum()
 
 
 class Eigen(nn.Module):
@@ -51,7 +51,7 @@ def test_each_obstacle_has_its_place_and_its_remedy(tmp_path):
         ("changes its input 'x'", line_of(Troubled.forward, "add_"), "return the new values"),
         ("training mode", f"in 'norm' {line_of(Troubled.forward, 'norm')}", ".eval()"),
         ("dropout", f"'drops.2' and 2 more {line_of(Troubled.forward, 'drops')}", ".eval()"),
-        ("aten.index", f"in 'picker' {line_of(Picker.forward, 'exp')}", "torch.where"),
+        ("aten.unique_dim", f"in 'picker' {line_of(Picker.forward, 'exp')}", "torch.where"),
         ("linalg_eig", f"in 'eigen' {line_of(Eigen.forward, 'eigvals')}", "outside the model"),
     ]
     assert "5 reasons" in heading, refusal.value
