@@ -211,6 +211,16 @@ def test_an_export_waits_for_the_stream_that_fills_its_input(tmp_path):
     assert_close(torch.from_numpy(y), model(x))
 
 
+def test_an_export_takes_an_input_that_starts_anywhere(tmp_path, panel):
+    model, batch = nn.Linear(5, 3), torch.randn(4, 5)
+    run = GraphExecutor(docc.pytorch.export(model, (batch[:1],), tmp_path, [TARGET]), TARGET)
+    given, allocations = batch.cuda(), set()
+    for n in range(4):
+        assert_close(torch.from_numpy(run(given[n : n + 1])[0]), model(batch[n : n + 1]))
+        allocations.add(panel.allocations if panel and n else None)
+    assert len(allocations) <= 2
+
+
 @torch.library.custom_op("on_device::doubled", mutates_args=())
 def doubled(x: torch.Tensor, device: str) -> torch.Tensor:
     assert x.device.type == device

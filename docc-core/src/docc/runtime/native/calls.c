@@ -11,6 +11,7 @@ typedef struct {
 
   docc_call call;
   weights *held;
+  block *copies; /* Of inputs, as a list. */
   docc_tensor *outputs;
   double *values; /* What the entry's `solve` gives. */
 } frame;
@@ -42,6 +43,16 @@ static docc_status check_device(const place *wanted, const char *name, const cha
               wanted->name, device);
 }
 
+/* A device's kernels may read 16 bytes at once, and a view such as `batch[1:2]` starts anywhere. */
+static docc_status align_input(frame *it, void **data, int64_t bytes, docc_error *error) {
+  const place *where = place_of(it->session);
+  block *copy;
+  if (where->is_host || (uintptr_t)*data % 16 == 0) return DOCC_OK;
+  TRY(new_copy(where, where, *data, bytes, &copy, error));
+  copy->next = it->copies, it->copies = copy, *data = copy->data;
+  return DOCC_OK;
+}
+
 static docc_status bind_inputs(frame *it, docc_error *error) {
   const docc_interface *face = &it->entry->described.interface;
   for (int64_t i = 0; i < face->input_count; i++) {
@@ -49,6 +60,7 @@ static docc_status bind_inputs(frame *it, docc_error *error) {
     void *data = it->addresses ? it->addresses[i] : input->data;
     TRY(check_device(place_of(it->session), face->inputs[i].name, input->device, error));
     TRY(check_address(&face->inputs[i], input, data, error));
+    TRY(align_input(it, &data, bytes_of(input), error));
     it->call.buffers[it->entry->inputs[i].buffer] = data;
   }
   return DOCC_OK;
@@ -195,6 +207,7 @@ static docc_status execute(frame *it, docc_error *error) {
     if (!status && request->outputs) request->outputs[o] = it->outputs[o];
     else release_block(it->outputs[o].owner);
   }
+  for (block *copy; (copy = it->copies); free_block(copy)) it->copies = copy->next;
   release_weights(it->held), free(it->outputs);
   return status;
 }
