@@ -301,17 +301,22 @@ def test_a_tensor_is_updated_in_place():
     assert "reuses" in graphs[0]["sdfg"]
 
 
-def test_deterministic_algorithms_add_in_order():
+def test_deterministic_algorithms_add_in_order(tmp_path):
+    class Add(nn.Module):
+        def forward(self, x, at, rows):
+            return x.index_add(0, at, rows)
+
     x, at, rows = torch.zeros(3, 4), torch.randint(3, (900,)), torch.randn(900, 4).exp() ** 3
-    function, graphs = compiled(lambda x, at, rows: x.index_add(0, at, rows))
+    function, graphs = compiled(Add())
     given = x.cuda(), at.cuda(), rows.cuda()
     assert_close(function(*given), x.index_add(0, at, rows), rtol=1e-5, atol=0)
     try:
         torch.use_deterministic_algorithms(True)
-        y = function(*given)
+        y, folder = function(*given), docc.pytorch.export(Add(), (x, at, rows), tmp_path, [TARGET])
     finally:
         torch.use_deterministic_algorithms(False)
-    assert_close(y, x.index_add(0, at, rows), rtol=0, atol=0)
+    exported = torch.from_numpy(GraphExecutor(folder, TARGET)(*given)[0])
+    assert_close([y, exported], [x.index_add(0, at, rows)] * 2, rtol=0, atol=0)
     assert ["docc_atomic_add" in graph["source"] for graph in graphs] == [True, False]
 
 

@@ -53,6 +53,7 @@ def export(
     """
     # Whoever only uses torch.compile does not wait for these, nor need safetensors.
     from docc import exporter
+    from docc.gpu import GpuTarget, Rounding
     from docc.pytorch.exporting import precision
     from docc.pytorch.exporting.assembling import assemble
     from docc.pytorch.exporting.methods import trace_module
@@ -60,6 +61,8 @@ def export(
 
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
     chosen, options = [plugins.find_target(name) for name in names], Options(math, tune, quantize)
+    rounding = Rounding(repeatable=torch.are_deterministic_algorithms_enabled())
+    chosen = [x.with_rounding(rounding) if isinstance(x, GpuTarget) else x for x in chosen]
     precision.check_arguments(quantize, calibration, exclude)
     if calibration is not None and entries is not None:
         raise OptionError("calibration works for one method only, and so not with entries")
