@@ -9,15 +9,25 @@ typedef struct {
 #ifdef __x86_64__
 #include <cpuid.h>
 
+static bool is_named(const feature *wanted, const char *name) { return !__builtin_strcmp(wanted->name, name); }
+
+#ifndef docc_saved_state /* XCR0: the registers that the operating system saves. */
+#define docc_saved_state() ({ unsigned low, high; __asm__("xgetbv" : "=a"(low), "=d"(high) : "c"(0)); low; })
+#endif
+
 static bool is_present(const feature *wanted) {
   unsigned words[4];
-  if (!__get_cpuid_count(wanted->leaf, wanted->subleaf, words, words + 1, words + 2, words + 3))
+  if (!__get_cpuid_count(wanted->leaf, wanted->subleaf, words, words + 1, words + 2, words + 3) ||
+      !(words[wanted->word] >> wanted->bit & 1))
     return false;
-  /* These two also need the operating system to save their registers. */
+  /* AVX10 has one bit, and its version in a leaf of its own. */
+  if (is_named(wanted, "AVX10_2"))
+    return __get_cpuid_count(0x24, 0, words, words + 1, words + 2, words + 3) && (words[1] & 0xff) >= 2;
+  /* The rest also need the operating system to save their registers. */
   __builtin_cpu_init();
-  if (!__builtin_strcmp(wanted->name, "AVX")) return __builtin_cpu_supports("avx");
-  if (!__builtin_strcmp(wanted->name, "AVX512F")) return __builtin_cpu_supports("avx512f");
-  return words[wanted->word] >> wanted->bit & 1;
+  if (is_named(wanted, "AVX")) return __builtin_cpu_supports("avx");
+  if (is_named(wanted, "AVX512F")) return __builtin_cpu_supports("avx512f");
+  return !(is_named(wanted, "APX_F") || is_named(wanted, "EGPR")) || docc_saved_state() >> 19 & 1;
 }
 #else
 unsigned long getauxval(unsigned long entry);

@@ -25,6 +25,10 @@ _X86_FEATURES = {
     **{"AVX512VBMI": (7, 0, 2, 1), "AVX512VBMI2": (7, 0, 2, 6), "AVX512VNNI": (7, 0, 2, 11)},
     **{"AVX512BITALG": (7, 0, 2, 12), "AVX512VPOPCNTDQ": (7, 0, 2, 14)},
     **{"AVX512FP16": (7, 0, 3, 23), "AVXVNNI": (7, 1, 0, 4), "AVX512BF16": (7, 1, 0, 5)},
+    **{"AVXIFMA": (7, 1, 0, 23), "MOVRS": (7, 1, 0, 31), "AVXVNNIINT8": (7, 1, 3, 4)},
+    **{"AVXNECONVERT": (7, 1, 3, 5), "AVXVNNIINT16": (7, 1, 3, 10)},
+    # Clang may name only APX's extra registers. AVX10.1 is the AVX-512 above under another name.
+    **{"APX_F": (7, 1, 3, 21), "EGPR": (7, 1, 3, 21), "AVX10_2": (7, 1, 3, 19)},
     **{"LZCNT": (0x80000001, 0, 2, 5), "SSE4A": (0x80000001, 0, 2, 6)},
     **{"XOP": (0x80000001, 0, 2, 11), "FMA4": (0x80000001, 0, 2, 16)},
 }
