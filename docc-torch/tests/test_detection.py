@@ -56,3 +56,19 @@ def test_histc(compiled):
     compiled(
         lambda x: (x.histc(7, -2.1, 1.4), x.histc(40, -2, 2), x.double().histc(3, 0, 2))
     ).check(x)
+
+
+def test_non_maximum_suppression_exports_after_a_threshold(exported, ops):
+    class Head(torch.nn.Module):
+        def forward(self, boxes, scores, labels):
+            sure = scores > 0.3
+            kept = ops.nms(boxes[sure], scores[sure], 0.4)
+            return boxes[sure][kept[:20]], ops.batched_nms(boxes, scores, labels, 0.2)
+
+    torch.manual_seed(0)
+    corners = torch.rand(90, 2) * 30
+    boxes = torch.cat([corners, corners + torch.rand(90, 2) * 20], 1)
+    scores, labels = torch.rand(90).round(decimals=1), torch.randint(3, (90,))
+    run = exported(Head(), (boxes, scores, labels))
+    for given in [(boxes, scores), (boxes, scores * 0), (boxes.round() * 0, scores)]:
+        torch.testing.assert_close(tuple(run(*given, labels)), Head()(*given, labels))

@@ -15,7 +15,7 @@ from docc.ops.loops import most, repeat
 from docc.ops.pointwise import convert
 from docc.ops.resampling import Taps, pixel_index
 from docc.ops.tensor import Scalar, Tensor
-from docc.sdfg.dtypes import int64
+from docc.sdfg.dtypes import boolean, float64, int64
 from docc.sdfg.scalar import Expr, cast, const, fresh_axes, index, lookup, op, reduce, select
 from docc.sdfg.symbolic import Size
 
@@ -163,3 +163,29 @@ def deformed_conv(
     columns = views.reshape(patches, (count, groups, depth * taps, result[0] * result[1]))
     product = views.reshape(weight, (groups, filters // groups, depth * taps)) @ columns
     return views.reshape(product, (count, filters, *result)) + views.reshape(bias, (filters, 1, 1))
+
+
+def survivors(boxes: Tensor, threshold: float) -> Tensor:
+    """Whether each box of [n, 4] outlasts non-maximum suppression. The best comes first."""
+
+    def step(best: Tensor, alive: Tensor, boxes: Tensor) -> list[Tensor]:
+        i = lookup(best.at(), boxes.shape[0])
+
+        def area(box: Size) -> Expr:
+            left, top, right, bottom = (boxes.wide(box, side) for side in range(4))
+            return (right - left) * (bottom - top)
+
+        def stays(j: Size) -> Expr:
+            def overlap(axis: int) -> Expr:
+                start = op("max", boxes.wide(i, axis), boxes.wide(j, axis))
+                end = op("min", boxes.wide(i, axis + 2), boxes.wide(j, axis + 2))
+                return op("max", end - start, 0)
+
+            shared = overlap(0) * overlap(1)
+            is_close = cast(shared / (area(i) + area(j) - shared), float64) > threshold
+            return alive.at(j) & ~(alive.at(i) & is_close & (best.at() < index(j)))
+
+        return [alive.map(alive.shape, stays)]
+
+    everyone = full(boxes.graph, boxes.shape[:1], True, boolean)
+    return repeat(boxes.shape[0], step, [everyone], [boxes])[0]

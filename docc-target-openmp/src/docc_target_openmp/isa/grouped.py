@@ -127,7 +127,7 @@ def _add_products(
     """For `STEPS_AT_ONCE` steps."""
     dot, lanes = tile.dot, tile.lanes
     # A weight's bits in each element of a word.
-    mask = sum((1 << tile.bits) - 1 << tile.first_bit(k) for k in range(dot.depth))
+    mask = sum((1 << tile.bits) - 1 << 8 * dot.a.bytes * k for k in range(dot.depth))
 
     @cache
     def weights(b: Pointer, k: int, v: int) -> Expr:

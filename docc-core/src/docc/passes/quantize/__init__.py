@@ -28,7 +28,7 @@ from docc.passes.quantize.weights import round_weight_groups, round_weights
 from docc.passes.usage import constants
 from docc.sdfg.dtypes import bfloat16, float32, int32
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import SDFG, Computation, Field, Library, positions, result_of
+from docc.sdfg.nodes import SDFG, Field, Library, positions, result_of
 from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
 from docc.sdfg.scalar import Expr, cast, widen
 from docc.sdfg.symbolic import hint
@@ -47,7 +47,7 @@ def quantize_products(sdfg: SDFG, mode: str) -> SDFG:
     fixed = FixedSteps(sdfg, graph)
     for node in sdfg.body:
         graph.origin = tuple(replace(origin, operator="quantize") for origin in node.origin[:1])
-        if isinstance(node, Computation) and not constant.issuperset(node.writes):
+        if not constant.issuperset(node.writes):
             node = read_rounded(node)
         if isinstance(node, Library) and isinstance(node.operation, Calibrated):
             node = _with_fixed_steps(graph, node, node.operation, fixed)

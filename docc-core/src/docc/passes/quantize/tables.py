@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import cache
 
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import Computation, Container, Field, Role
+from docc.sdfg.nodes import Call, Container, Field, Node, Role
 from docc.sdfg.scalar import Expr, Lookup, Memlet, cast, guarded
 from docc.sdfg.terms import Term, Visit, rewrite, walk
 
@@ -23,9 +23,7 @@ _FEWEST_ROWS, _FEWEST_COLUMNS = 256, 16
 """A smaller table weighs nothing beside a model's layers."""
 
 
-def table_reader(
-    graph: Graph, rounded: Callable[[Field], Field]
-) -> Callable[[Computation], Computation]:
+def table_reader(graph: Graph, rounded: Callable[[Field], Field]) -> Callable[[Node], Node]:
     """A function that changes one node. `rounded` adds a table's copy, and gives a view of it."""
     copy_of = cache(rounded)
 
@@ -38,7 +36,10 @@ def table_reader(
         element = copy_of(graph.containers[term.container].field).at(visit(row), column)
         return guarded(cast(element, term.dtype), visit(term.guard))
 
-    return lambda node: node.rewritten(lambda term: rewrite(term, rule))
+    def changed(node: Node) -> Node:
+        return node if isinstance(node, Call) else node.rewritten(lambda term: rewrite(term, rule))
+
+    return changed
 
 
 def _is_table(container: Container) -> bool:

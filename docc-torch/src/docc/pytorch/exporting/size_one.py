@@ -250,8 +250,8 @@ class _Retracer:
             return tensor
 
         args, kwargs = pytree.tree_map_only(torch.Tensor, resized, self.program.example_inputs)
-        shapes = dynamic.dynamic_shapes(self.model, args, kwargs)
-        return torch.export.export(self.model, args, kwargs, dynamic_shapes=shapes)
+        collected: Any = dynamic  # Before torch 2.14, the annotations of `export` leave it out.
+        return torch.export.export(self.model, args, kwargs, dynamic_shapes=collected)
 
 
 def _without_idle_limits(fact: sympy.Basic, ranges: dict[sympy.Symbol, Any]) -> sympy.Basic:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from docc.errors import UnsupportedError
-from docc.ops import Tensor, creation, indexing, scattering, selecting, sequences, views
+from docc.ops import Tensor, creation, indexing, regions, scattering, selecting, sequences, views
 from docc.ops.promotion import broadcast_shapes
 from docc.pytorch.lowerings.table import Lowered
 from docc.sdfg.dtypes import boolean, uint8
@@ -80,12 +80,18 @@ def _unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: int | None)
     return _runs(x, None, (inverse, counts))
 
 
+def _nms(boxes: Tensor, scores: Tensor, threshold: float) -> Picking:
+    order = sequences.argsort(scores, descending=True)
+    return _by_mask(order, 0, regions.survivors(indexing.index_select(boxes, 0, order), threshold))
+
+
 PICKINGS: dict[str, Callable[..., Picking | None]] = {
     "aten::nonzero": lambda x: Picking(x, lambda count: scattering.nonzero(x, count)),
     "aten::masked_select": _masked_select,
     "aten::index.Tensor": _index,
     "aten::_unique2": _unique,
     "aten::unique_consecutive": _unique_consecutive,
+    "torchvision::nms": _nms,
 }
 """By the operator's name. Each takes the arguments of its schema."""
 
