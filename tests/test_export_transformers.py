@@ -77,9 +77,10 @@ def test_the_wrappers_with_a_static_cache(kind, as_program, tmp_path):
         close(run(input_ids=ids[:, places], cache_position=places)[0], wanted[:, places])
 
 
-def test_the_programs_of_transformers_exporters(tmp_path):
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_the_programs_of_transformers_exporters(cache, tmp_path):
     model, ids = decoder(), torch.randint(2, 50, (2, 5))
-    model.generation_config.cache_implementation = "dynamic"
+    model.generation_config.cache_implementation = cache
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     exported = DynamoExporter().export_for_generation(model, inputs, DynamoConfig())
     for name in ("prefill", "decode"):

@@ -1,7 +1,9 @@
 """What an export holds in place of its weights: rounded forms, and nothing for zeros."""
 
+import mmap
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,11 +13,11 @@ from docc.compiler import Options, round_ahead
 from docc.errors import FormatError, InputError
 from docc.exporter import compile_bundle, round_weights, write_folder
 from docc.model import Entry, Model, Weight
-from docc.ops import Tensor, products
+from docc.ops import Tensor, indexing, products, scattering
 from docc.plugins import find_target
 from docc.runtime import GraphExecutor
 from docc.sdfg import Graph, Role
-from docc.sdfg.dtypes import float32
+from docc.sdfg.dtypes import float32, int64
 
 SIZE, INT8 = 64, Options(quantize="int8")
 WEIGHTS = [
@@ -133,3 +135,33 @@ def test_state_that_starts_as_zeros_is_stored_as_nothing(log, tmp_path, device):
     assert first_sum() == 2
     with pytest.raises(InputError, match=r'"gain": expected float32\[1\], but got float32\[0\]'):
         run.load_params({"gain": np.zeros(0, "f4")})
+
+
+def test_state_that_starts_as_zeros_takes_memory_where_it_is_written(tmp_path):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    graph, sizes = Graph("caches"), {"small": 2**18 + 3, "large": 2**24}
+    at, weights, outputs = graph.declare(int64, (2,), Role.INPUT), {}, []
+    for number, (name, size) in enumerate(sizes.items()):
+        old, places = graph.declare(float32, (size,), Role.INPUT), Tensor(graph, at.field)
+        cache = scattering.index_update(Tensor(graph, old.field), 0, places, 1.0, "add")
+        new = graph.store(cache.field, Role.OUTPUT)
+        graph.containers[new.name] = replace(new, reuses=old.name)
+        weights |= {old.name: number, new.name: number}
+        outputs.append((name, graph.store(indexing.embedding(cache, places).field, Role.OUTPUT)))
+    caches = Model(
+        [Entry("forward", graph.finish(), [("at", at)], outputs, weights)],
+        [Weight((name,), float32, (size,), True) for name, size in sizes.items()],
+    )
+    zeros = {name: np.zeros(size, "f4") for name, size in sizes.items()}
+    write_folder(tmp_path / "m", compile_bundle(caches, [find_target("openmp")])[0], zeros)
+
+    before, run = resident(), GraphExecutor(tmp_path / "m")
+    for _ in range(2):  # The second sessions get memory that the first have written.
+        sessions = [run.session() for _ in range(16)]
+        for session in sessions:
+            for places in ([0, 2**18 + 2], [5000, 2**17]):
+                assert np.array(session(np.array(places))).tolist() == [[1, 1], [1, 1]]
+        assert resident() - before < 8 << 20
+        del sessions, session

@@ -122,7 +122,7 @@ class GroupedMatmul(Operation):
     """A product of integers, in which each run of `group` terms has a factor of its own.
 
     The operands are a [m, k] of int8, b [k, n] of int8 whose values fit in `bits`, and their steps:
-    [m, k / group] of float32 and [k / group, n] of bfloat16. The result is float32.
+    [m, k / group] of float32 and [k / group, n] of bfloat16 or float32. It gives float32.
     """
 
     group: int

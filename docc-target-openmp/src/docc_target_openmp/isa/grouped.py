@@ -31,14 +31,15 @@ class GroupedTile(Tile):
     dot: Dot
     group: int = 0
     bits: int = 0
+    steps: DType = bfloat16
 
     @staticmethod
-    def like(tile: Tile, product: GroupedMatmul) -> GroupedTile:
+    def like(tile: Tile, product: GroupedMatmul, steps: DType) -> GroupedTile:
         assert tile.dot
         # Words that wait to be unpacked take registers too.
         rows = tile.rows - (tile.dot.words == 1 and product.bits < 8 * tile.dot.a.bytes)
         shape = tile.dtype, rows, tile.vectors, tile.lanes
-        return GroupedTile(*shape, tile.dot, group=product.group, bits=product.bits)
+        return GroupedTile(*shape, tile.dot, group=product.group, bits=product.bits, steps=steps)
 
     @property
     def bias(self) -> int:
@@ -75,7 +76,7 @@ class GroupedTile(Tile):
         return _routine(self, height)
 
     def __repr__(self) -> str:
-        return f"{super().__repr__()}_int{self.bits}_by_{self.group}"
+        return f"{super().__repr__()}_int{self.bits}_by_{self.group}_{self.steps}"
 
 
 @cache
@@ -83,7 +84,7 @@ def _routine(tile: GroupedTile, height: int) -> Function:
     """There is one segment. The rows of `a_steps` and `excesses` have a stride each."""
     a, b, c = Pointer("a", 0, tile.row_type), Pointer("b", 0, int32), Pointer("c", 0, float32)
     offsets, ahead = Pointer("offsets", 0, int64), Pointer("ahead", 0, int32)
-    a_steps, b_steps = Pointer("a_steps", 0, float32), Pointer("b_steps", 0, bfloat16)
+    a_steps, b_steps = Pointer("a_steps", 0, float32), Pointer("b_steps", 0, tile.steps)
     excesses, accumulate = Pointer("excesses", 0, int32), Var("accumulate", boolean)
     names = "segments", "gap", "depth", "stride", "pace", "steps_stride", "excess_stride"
     segments, gap, depth, c_stride, pace, steps_stride, excess_stride = map(symbol, names)
@@ -109,7 +110,8 @@ def _routine(tile: GroupedTile, height: int) -> Function:
             _add_products(body, tile, here, sums)
         for (r, v), total in totals.items():
             row, first = own[r]
-            of_b = Op("cast", (b_steps.at((first + g) * tile.width + v * lanes, lanes),), floats)
+            stored = b_steps.at((first + g) * tile.width + v * lanes, lanes)
+            of_b = Op("cast", (stored,), floats) if tile.steps is bfloat16 else stored
             factor = splat(a_steps.at(row * steps_stride + g), lanes) * of_b
             exact = intrinsic("docc_to_floats", sums[r, v], dtype=floats)
             body.store(total, op("fma", exact, factor, total))

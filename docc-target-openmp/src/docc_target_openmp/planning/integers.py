@@ -70,7 +70,7 @@ def grouped_plans(site: Site, product: GroupedMatmul, cpu: Cpu) -> Iterator[Plan
         graph.add(replace(node, operation=operation, operands=operands))
 
     for plain in tiles_for(cpu, int32, columns, dot) if group % STEPS_AT_ONCE == 0 else ():
-        tile = GroupedTile.like(plain, product)
+        tile = GroupedTile.like(plain, product, b_steps.dtype)
         cycles = tile.cycles(rows, columns, depth) / dot.depth
         yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
 

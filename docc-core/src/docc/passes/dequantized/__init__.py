@@ -252,7 +252,9 @@ def _in_groups(
         )
 
     if units.axes[1] in units.value.free:
-        terms = [multiplied(part).value for part in _in_bfloat16(units)]
+        is_narrow = all(access.dtype is bfloat16 for access in memlets(units.value))
+        stored = cast(units.value, bfloat16 if is_narrow else float32)
+        terms = [multiplied(Field(units.axes, stored)).value]
     else:
         sums = multiplied(Field(units.axes, const(1, bfloat16)))
         terms = [sums.value * units.at(positions(sums.axes)[1], 0)]
@@ -294,14 +296,6 @@ def _in_digits(graph: Graph, x: Field, group: int, count: int) -> tuple[Field, F
         lambda row, k: digits.at(row // count, row % count, k // group, k % group),
     )
     return integers, Field.of((rows * count, width), step)
-
-
-def _in_bfloat16(steps: Field) -> Iterator[Field]:
-    """`GroupedMatmul` takes no other steps. Two of them add up to nearly a float32."""
-    first = cast(steps.value, bfloat16)
-    yield Field(steps.axes, first)
-    if any(access.dtype is not bfloat16 for access in memlets(steps.value)):
-        yield Field(steps.axes, cast(steps.value - widen(first), bfloat16))
 
 
 def _two_to_a_byte(graph: Graph, matrix: Field) -> Field:

@@ -95,6 +95,13 @@ static int64_t rows_of_state(const frame *it) {
   return 0;
 }
 
+static docc_status start_state(frame *it, int64_t param, docc_error *error) {
+  if (place_of(it->session)->is_host && is_zero(it->held, param) && !capacity_of(param))
+    return new_zeros(param_bytes(param), &it->session->states[param].now, error);
+  TRY(fill_state(it->session, param, &HOST, it->held->originals[param], 0, error));
+  return put_originals_aside(it->held), DOCC_OK;
+}
+
 static docc_status bind_states(frame *it, docc_error *error) {
   for (int64_t s = 0; s < it->entry->state_count; s++) {
     const state_binding *binding = &it->entry->states[s];
@@ -103,10 +110,7 @@ static docc_status bind_states(frame *it, docc_error *error) {
     if (own->rows != it->values[binding->rows] || it->values[binding->next_rows] > capacity_of(param))
       return fail(error, DOCC_ERROR_INPUT, "the state \"%s\" has %" PRId64 " rows, which does not fit "
                   "this call", docc_model.interface.params[param].name, own->rows);
-    if (!own->now) {
-      TRY(fill_state(it->session, param, &HOST, it->held->originals[param], 0, error));
-      put_originals_aside(it->held);
-    }
+    if (!own->now) TRY(start_state(it, param, error));
     it->call.buffers[binding->buffer] = own->now->data;
     if (binding->next_buffer < 0) continue;
     if (!binding->in_place && !own->next)

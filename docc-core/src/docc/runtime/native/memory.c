@@ -126,6 +126,19 @@ static docc_status new_block(const place *where, int64_t bytes, block **made, do
   return status;
 }
 
+/* On the host. Its whole pages take no memory until they are written, and then only small pages. */
+static docc_status new_zeros(int64_t bytes, block **made, docc_error *error) {
+  TRY(new_block(&HOST, bytes, made, error));
+  char *data = (*made)->data;
+  int64_t page = getpagesize(), head = -(uintptr_t)data % page;
+  if (head > bytes) head = bytes;
+  int64_t whole = (bytes - head) / page * page;
+  if (bytes >= HUGE_PAGE) madvise(data, bytes, MADV_NOHUGEPAGE);
+  if (madvise(data + head, whole, MADV_DONTNEED)) whole = 0; /* It is locked in memory. */
+  memset(data, 0, head), memset(data + head + whole, 0, bytes - head - whole);
+  return DOCC_OK;
+}
+
 static void free_block(block *old) {
   int32_t previous;
   if (!old) return;

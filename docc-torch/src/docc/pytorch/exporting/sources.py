@@ -123,7 +123,7 @@ def weights_of(program: ExportedProgram) -> list[Source]:
         value = state[name] if name in state else program.constants.get(name)
         if not isinstance(value, torch.Tensor):
             raise UnsupportedError(f"{name!r} is an object or an effect that needs PyTorch")
-        for path, part in _parts(value):
+        for path, part in parts_of(value):
             shared = part.layout is torch.strided and part.data_ptr()
             key = (shared, part.dtype, part.shape, part.stride()) if shared else (name, path)
             source = found.setdefault(key, Source([], [], part, part, optional=True))
@@ -134,20 +134,20 @@ def weights_of(program: ExportedProgram) -> list[Source]:
     return list(found.values())
 
 
-def _parts(tensor: Any, path: _Path = ()) -> Iterator[tuple[_Path, torch.Tensor]]:
+def parts_of(tensor: Any, path: _Path = ()) -> Iterator[tuple[_Path, torch.Tensor]]:
     """The plain tensors that a wrapper holds, by their attributes, or else the tensor itself."""
     if not is_traceable_wrapper_subclass(tensor):
         yield path, tensor
         return
     for name in tensor.__tensor_flatten__()[0]:
-        yield from _parts(getattr(tensor, name), (*path, name))
+        yield from parts_of(getattr(tensor, name), (*path, name))
 
 
-def _wrapped(like: Any, parts: Mapping[_Path, torch.Tensor], path: _Path = ()) -> torch.Tensor:
+def wrapped(like: Any, parts: Mapping[_Path, torch.Tensor], path: _Path = ()) -> torch.Tensor:
     if path in parts:
         return parts[path]
     names, context = like.__tensor_flatten__()
-    inner = {name: _wrapped(getattr(like, name), parts, (*path, name)) for name in names}
+    inner = {name: wrapped(getattr(like, name), parts, (*path, name)) for name in names}
     wrapper: torch.Tensor = like.__tensor_unflatten__(inner, context, like.shape, like.stride())
     return wrapper
 
@@ -162,5 +162,5 @@ def graph_arguments(
         for n, position in enumerate(source.placeholders):
             parts.setdefault(position, {})[source.paths[n] if source.paths else ()] = tensor
     for position, given in parts.items():
-        arguments[position] = _wrapped(arguments[position], given)
+        arguments[position] = wrapped(arguments[position], given)
     return arguments

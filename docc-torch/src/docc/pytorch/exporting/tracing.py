@@ -86,13 +86,14 @@ def trace_method(
     if any(source.example.layout is not torch.strided for source in sources):
         refuse(obstacles)
     obstacles += _reads_of_storage(program, sources)
+    handed_back = _handed_back(program, inputs) if module is None else []
     with size_oblivious():
         sizes = DynamicSizes.of(program, inputs, sizes_that_may_be_zero(program))
         fakes = [sizes.fake(x.example) for x in inputs]
         fakes += [
             sizes.fake(x.example, x.example.stride() if keeps_strides else None) for x in weights
         ]
-        aten, changed, results = _decompose(program, sources, fakes, sizes)
+        aten, changed, results = _decompose(program, sources, fakes, sizes, handed_back)
         obstacles += _impossible_changes(
             program, [sources[position] for position in changed], weights
         )
@@ -121,6 +122,19 @@ def _output_name(path: Sequence[str]) -> str:
 def _users(program: ExportedProgram, source: Source) -> list[fx.Node]:
     placeholders = program.graph.find_nodes(op="placeholder")
     return [user for position in source.placeholders for user in placeholders[position].users]
+
+
+def _handed_back(program: ExportedProgram, inputs: Sequence[Source]) -> list[int]:
+    """The inputs that a program changes and also returns, as it does with a static cache.
+
+    Its user cannot rewrite it, so it changes a copy, and the caller gets that.
+    """
+    placeholders, returned = program.graph.find_nodes(op="placeholder"), set()
+    for result in program.graph.output_node().all_input_nodes:
+        node: Any = result
+        while re.fullmatch(r"aten\.(\w*[^_]_|to)\.\w+", str(node.target)):
+            returned.add(node := node.args[0])
+    return [n for n, x in enumerate(inputs) if placeholders[x.placeholders[0]] in returned]
 
 
 def _unknown_types(program: ExportedProgram, sources: Sequence[Source]) -> Iterator[Obstacle]:
@@ -179,6 +193,7 @@ def _decompose(
     sources: Sequence[Source],
     fakes: Sequence[torch.Tensor],
     sizes: DynamicSizes,
+    copied: Sequence[int],
 ) -> tuple[fx.GraphModule, list[int], list[type]]:
     """The graph, the positions of the sources that it changes, and the types of its results."""
     specs = program.graph_signature.output_specs
@@ -189,6 +204,7 @@ def _decompose(
     interpreter = fx.Interpreter(program.graph_module)
 
     def flat(*given: Any) -> tuple[torch.Tensor, ...]:
+        given = tuple(x.clone() if n in copied else x for n, x in enumerate(given))
         tensors = [_as_traced(x, s.example) for x, s in zip(given, sources, strict=False)]
         arguments = graph_arguments(program, sources, tensors)
         # Through an interpreter, each new node gets the module and the line of its source.

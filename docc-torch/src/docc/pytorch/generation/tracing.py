@@ -24,7 +24,7 @@ from docc.model.model import GROWING_STATE
 from docc.pytorch.exporting.size_one import size_oblivious
 from docc.pytorch.exporting.sizes import DynamicSizes
 from docc.pytorch.exporting.slices import GuardedSlices
-from docc.pytorch.exporting.sources import Source
+from docc.pytorch.exporting.sources import Source, parts_of, wrapped
 from docc.pytorch.exporting.tracing import Traced, functional_graph, take_size_assertions
 from docc.pytorch.generation.decoder import Decoder
 from docc.pytorch.lowerings import decompositions, whole_operators
@@ -46,8 +46,13 @@ def trace_decoder(decoder: Decoder, max_length: int) -> Traced:
     past = sizes.declare(Dimension("past", GROWING_STATE, 0), 0, max_length, next(usual))
 
     def step(ids: Tensor, *rest: Any) -> Any:
-        given = zip(weights, rest[len(cache) :], strict=False)
-        named = {f"model.{source.names[0]}": x for source, x in given}
+        given = {
+            id(source.example): x for source, x in zip(weights, rest[len(cache) :], strict=False)
+        }
+        named = {
+            name: wrapped(x, {path: given[id(part)] for path, part in parts_of(x)})
+            for name, x in (*decoder.named_parameters(), *decoder.named_buffers())
+        }
         with _compiling_state_context(), GuardedSlices():
             return torch.func.functional_call(decoder, named, (ids, *rest[: len(cache)]))
 
@@ -89,9 +94,10 @@ def _weights(model: torch.nn.Module) -> list[Source]:
     saved = model.state_dict().keys()
     for listed in (model.named_parameters, model.named_buffers):
         for name, x in listed(remove_duplicate=False):
-            source = found.setdefault(id(x), Source([], [], x, x, optional=True))
-            source.names.append(name)
-            source.optional &= name not in saved
+            for path, part in parts_of(x):
+                source = found.setdefault(id(part), Source([], [], part, part, optional=True))
+                source.names.append(".".join([name, *path]))
+                source.optional &= name not in saved
     return list(found.values())
 
 
