@@ -240,3 +240,36 @@ def test_a_convolution_that_fixed_steps_would_ruin_stays_in_floats(tmp_path):
     x[0, 1:, 0] = 300
     _, run = exported(tmp_path / "m", model, x, calibration=[x])
     assert error(run(x), model(x)) < 1e-5
+
+
+@torch.no_grad()
+def test_masks_and_plain_integer_matrices_are_not_rounded():
+    class Tables(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mask = nn.Buffer(torch.full((256, 256), -torch.inf).triu(1))
+            self.picks = nn.Buffer((torch.rand(256, 64) < 0.02).byte())
+
+        def forward(self, x, positions):
+            return x + self.mask[positions], x @ self.picks.float()
+
+    model, inputs = Tables(), (torch.randn(2, 256), torch.tensor([3, 200]))
+    inputs[0][0, 0] = 250_000
+    got, wanted = docc.pytorch.compile(model, inputs)(*inputs), model(*inputs)
+    torch.testing.assert_close(got, wanted)
+    assert torch.equal(docc.pytorch.compile(model, inputs, quantize="int8")(*inputs)[0], wanted[0])
+
+
+@torch.no_grad()
+def test_unsigned_weights_with_steps_do_not_magnify_the_rounding_of_activations():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.levels = nn.Buffer(torch.randint(3, (256, 64), dtype=torch.uint8))
+            self.steps = nn.Buffer(torch.rand(64))
+
+        def forward(self, x):
+            return x @ (self.levels * self.steps)
+
+    model, x = Scaled(), torch.randn(4, 256)
+    assert error(docc.pytorch.compile(model, (x,))(x), model(x)) < 1e-4

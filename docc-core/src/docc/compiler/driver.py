@@ -194,14 +194,9 @@ def _opened(target: Target, files: Files, cache_hit: bool) -> Compiled:
 
 
 def optimise(
-    sdfg: SDFG,
-    target: Target,
-    fast_math: bool,
-    choose: Chooser,
-    observe: Observer,
-    quantize: str | None = None,
+    sdfg: SDFG, target: Target, fast_math: bool, choose: Chooser, observe: Observer
 ) -> SDFG:
-    options = Options("fast" if fast_math else "strict", quantize=quantize)
+    options = Options("fast" if fast_math else "strict")
     return run_passes(sdfg, _passes(target, options, choose), observe)
 
 

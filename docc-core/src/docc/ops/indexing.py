@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from docc.errors import GraphError
 from docc.ops.promotion import broadcast_shapes
 from docc.ops.tensor import Tensor, replaced
 from docc.ops.views import expand, reshape
-from docc.sdfg import Shape
+from docc.sdfg import Role, Shape
 from docc.sdfg.dtypes import boolean, int64
-from docc.sdfg.scalar import Expr, Lookup, cast, index, lookup, select
+from docc.sdfg.scalar import Expr, Lookup, Memlet, cast, index, lookup, select
 from docc.sdfg.symbolic import Size, at_most
 from docc.sdfg.terms import walk
 
@@ -70,6 +70,10 @@ def index_select(x: Tensor, dim: int, indices: Tensor, wrap: bool = False) -> Te
 
 
 def embedding(table: Tensor, indices: Tensor) -> Tensor:
+    if isinstance(element := table.field.value, Memlet):
+        containers = table.graph.containers
+        if (container := containers[element.container]).role is Role.PARAMETER:
+            containers[container.name] = replace(container, is_table=True)
     return index_select(table, 0, indices)
 
 

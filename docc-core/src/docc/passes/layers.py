@@ -94,7 +94,7 @@ def exclude_layers(sdfg: SDFG, parameters: Collection[str]) -> SDFG:
     for position, node in layers(sdfg):
         if any(access.container in derived for access in memlets(node.operands[1].value)):
             body[position] = noted(node, Excluded)
-    exact = {name: replace(sdfg.containers[name], exact=True) for name in parameters}
+    exact = {name: replace(sdfg.containers[name], is_table=False) for name in parameters}
     return replace(sdfg, containers={**sdfg.containers, **exact}).with_body(body)
 
 

@@ -21,7 +21,7 @@ from docc.sdfg.scalar import select
 def with_switches(sdfg: SDFG) -> SDFG:
     """With a last input that has a bool for each of its `layers`. Tables stay as they are."""
     graph, found = Graph.refilling(sdfg), dict(layers(sdfg))
-    graph.containers |= {c.name: replace(c, exact=True) for c in sdfg.having(Role.PARAMETER)}
+    graph.containers |= {c.name: replace(c, is_table=False) for c in sdfg.having(Role.PARAMETER)}
     switches, numbers = graph.declare(boolean, [len(found)], Role.INPUT), iter(range(len(found)))
     for position, node in enumerate(sdfg.body):
         if (layer := found.get(position)) is None:

@@ -1,7 +1,7 @@
 """The SDFG: what a program computes, with no word on how.
 
     SDFG      = name, symbols, containers, body: Node*
-    Container = name, dtype, shape, role, strides, reuses, exact
+    Container = name, dtype, shape, role, strides, reuses, is_table
     Field     = axes, value: Expr                       an array given by a formula
     Node      = Map(axes, target, value, update)        target = value, for all values of the axes
               | Library(axes, target, value, operation, operands: Field*)
@@ -64,8 +64,8 @@ class Container:
     reuses: str = ""
     """An input whose memory this takes over. On an output a front end allows that, and passes then
     settle it. Either way no value depends on it."""
-    exact: bool = False
-    """On a parameter: the user wants `quantize` to leave it as it is."""
+    is_table: bool = False
+    """Whether `quantize` may round it where it is looked up: it holds embeddings, not a mask."""
 
     def at(self, *indices: Size) -> Memlet:
         return Memlet(self.name, indices, self.dtype, TRUE)

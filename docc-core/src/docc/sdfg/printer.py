@@ -60,7 +60,7 @@ def _container(container: Container) -> str:
     line = f"{container.role.value} {container.name}: {container.dtype}{list(container.shape)}"
     if container.strides not in (None, dense_strides(container.shape)):
         line += f" strides {list(container.layout)}"
-    line += " exact" if container.exact else ""
+    line += " table" if container.is_table else ""
     return f"{line} reuses {container.reuses}" if container.reuses else line
 
 

@@ -16,11 +16,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from docc.passes.dequantized.affine import Affine, as_affine, limits
+from docc.passes.quantize.steps import in_groups, transposed, two_to_a_byte
 from docc.passes.simplify import remove_dead_nodes
 from docc.passes.usage import Usage, constants
 from docc.sdfg.dtypes import bfloat16, float32, int8, int32, uint8
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import SDFG, Field, Library, Operation, positions
+from docc.sdfg.nodes import SDFG, Field, Library, Operation, axes_of, positions
 from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
 from docc.sdfg.scalar import (
     Expr,
@@ -114,7 +115,7 @@ def _product(
         return None
     x, weight = node.operands
     rank = 1 if isinstance(product, Conv) else len(node.axes) - 1
-    weight = weight if isinstance(product, Conv) else _transposed(weight)
+    weight = weight if isinstance(product, Conv) else transposed(weight)
     x_form, weight_form = (as_affine(usage, operand.value) for operand in (x, weight))
     if not weight_form or span(volume(weight.shape[rank:]))[1] > _DEEPEST:
         return None
@@ -129,6 +130,8 @@ def _product(
         return None
     if node.result.dtype is not float32:
         return None
+    if not rows and weight_form.is_integer:
+        return None  # Nobody has quantised such a matrix, so its product keeps all precision.
     is_constant = all(access.container in constant for access in memlets(weight.value))
     is_uniform = rows and columns.is_uniform(rank)
     group = next((size for size in _GROUPS if _has_groups(columns, size)), None)
@@ -152,7 +155,7 @@ def _exact_sums(
     graph: Graph, node: Library, product: Matmul | Conv, x: _Operand, weight: _Operand, rank: int
 ) -> Field:
     """Of `(integer - zero) * integer`."""
-    matrix = weight.integers if isinstance(product, Conv) else _transposed(weight.integers)
+    matrix = weight.integers if isinstance(product, Conv) else transposed(weight.integers)
     sums = graph.call(IntegerProduct(product), [x.integers, matrix], node.shape, int32)
     if not x.form.has_zero:
         return sums
@@ -223,7 +226,7 @@ def _has_groups(weight: _Operand, size: int) -> bool:
     if len(weight.floats.axes) != 2 or weight.floats.shape[1] % size != 0:
         return False
     form = weight.form
-    fields = (_grouped(weight.field(term), size) for term in (form.zero, form.step, form.offset))
+    fields = (in_groups(weight.field(term), size) for term in (form.zero, form.step, form.offset))
     return all(field.axes[2] not in field.value.free for field in fields)
 
 
@@ -231,7 +234,7 @@ def _in_groups(
     graph: Graph, x: _Operand | Field, weight: _Operand, group: int, digits: int
 ) -> Field:
     def by_group(operand: _Operand, value: Expr) -> Field:
-        groups = _grouped(operand.field(value), group)
+        groups = in_groups(operand.field(value), group)
         return Field.of(groups.shape[:2], lambda *at: groups.at(*at, 0))
 
     if isinstance(x, Field):
@@ -239,12 +242,12 @@ def _in_groups(
     else:
         floats, digits = x.floats, 1
         integers, steps = graph.store(x.integers).field, by_group(x, x.form.step)
-    matrix = _two_to_a_byte(graph, weight.integers) if weight.form.bits == 4 else weight.integers
+    matrix = two_to_a_byte(graph, weight.integers) if weight.form.bits == 4 else weight.integers
     units = by_group(weight, weight.form.step)
     shape = floats.shape[0], matrix.shape[0]
 
     def multiplied(factors: Field) -> Field:
-        operands = integers, _transposed(matrix), steps, _transposed(factors)
+        operands = integers, transposed(matrix), steps, transposed(factors)
         product = GroupedMatmul(group, weight.form.bits)
         rows = graph.call(product, operands, (integers.shape[0], shape[1]), float32)
         return Field.of(
@@ -258,21 +261,32 @@ def _in_groups(
     else:
         sums = multiplied(Field(units.axes, const(1, bfloat16)))
         terms = [sums.value * units.at(positions(sums.axes)[1], 0)]
-    m, n = positions(axes := Field.of(shape, lambda *_: const(0, float32)).axes)
+    m, n = positions(axes := axes_of(shape))
 
     if isinstance(x, _Operand) and x.form.has_zero:
         totals = graph.store(_sums(weight.field(cast(matrix.value, float32) * weight.form.step), 1))
         terms.append(x.leading(cast(x.form.zero, float32) * -x.form.step, [m]) * totals.at(n))
     if (offset := weight.whole_offset) is not None:
-        sums = graph.store(_sums(_grouped(Field(floats.axes, widen(floats.value)), group), 2)).field
+
+        def rounded_sum(row: Size, g: Size) -> Expr:
+            # The offset cancels most of the product, so it must meet the same rounded values.
+            places = [(row * digits + d, g) for d in range(digits)]
+            return _total(cast(whole.at(*at), float32) * steps.at(*at) for at in places)
+
+        if isinstance(x, Field):
+            whole = _sums(in_groups(Field(integers.axes, cast(integers.value, int32)), group), 2)
+            exact = Field.of((shape[0], steps.shape[1]), rounded_sum)
+        else:
+            exact = _sums(in_groups(Field(floats.axes, widen(floats.value)), group), 2)
+        sums = graph.store(exact).field
         offsets = graph.store(by_group(weight, offset)).field
-        terms.append(graph.call(_FloatMatmul(), [sums, _transposed(offsets)], shape, float32).value)
+        terms.append(graph.call(_FloatMatmul(), [sums, transposed(offsets)], shape, float32).value)
     return Field(axes, _total(iter(terms)))
 
 
 def _in_digits(graph: Graph, x: Field, group: int, count: int) -> tuple[Field, Field]:
     """`count` rows of integers for each of its own, and their steps. An infinity gives NaN."""
-    groups = _grouped(Field(x.axes, widen(x.value)), group)
+    groups = in_groups(Field(x.axes, widen(x.value)), group)
     rows, width, _ = groups.shape
 
     def first_step(row: Size, g: Size) -> Expr:
@@ -298,26 +312,6 @@ def _in_digits(graph: Graph, x: Field, group: int, count: int) -> tuple[Field, F
     return integers, Field.of((rows * count, width), step)
 
 
-def _two_to_a_byte(graph: Graph, matrix: Field) -> Field:
-    """The same values, by way of a copy that an export can store. The first is in the low half."""
-
-    def pair(row: Size, k: Size) -> Expr:
-        low, high = (cast(matrix.at(row, 2 * k + n), uint8) for n in (0, 1))
-        return low & 15 | op("shl", high, 4)
-
-    def value(row: Size, k: Size) -> Expr:
-        raised = op("shl", cast(pairs.at(row, k // 2), int32), 28 - k % 2 * 4)
-        return cast(op("shr", raised, 28), int8)
-
-    pairs = graph.pack(Field.of((matrix.shape[0], matrix.shape[1] // 2), pair))
-    return Field.of(matrix.shape, value)
-
-
-def _grouped(x: Field, size: int) -> Field:
-    rows, depth = x.shape
-    return Field.of((rows, depth // size, size), lambda row, g, k: x.at(row, g * size + k))
-
-
 def _sums(x: Field, rank: int) -> Field:
     """Over all but the first `rank` axes."""
     rest = fresh_axes(x.shape[rank:])
@@ -327,7 +321,3 @@ def _sums(x: Field, rank: int) -> Field:
 def _total(terms: Iterator[Expr]) -> Expr:
     first = next(terms)
     return sum(terms, first)
-
-
-def _transposed(x: Field) -> Field:
-    return Field.of((*x.shape[:-2], *x.shape[:-3:-1]), lambda *at: x.at(*at[:-2], *at[:-3:-1]))

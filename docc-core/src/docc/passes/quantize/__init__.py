@@ -23,6 +23,7 @@ from docc.passes.quantize.activations import (
 )
 from docc.passes.quantize.colours import rows_as_channels
 from docc.passes.quantize.fixed import FixedSteps
+from docc.passes.quantize.steps import transposed
 from docc.passes.quantize.tables import table_reader
 from docc.passes.quantize.weights import round_weight_groups, round_weights
 from docc.passes.usage import constants
@@ -79,7 +80,7 @@ class _Choice:
 
 def _matrix(node: Library) -> Field | None:
     is_plain = isinstance(node.operation, Matmul) and len(node.axes) == 2
-    return _transposed(node.operands[1]) if is_plain else None
+    return transposed(node.operands[1]) if is_plain else None
 
 
 def _is_vocabulary(matrix: Field) -> bool:
@@ -112,7 +113,7 @@ def _in_bfloat16(graph: Graph, node: Library) -> Library:
     if weight.dtype.is_half or _suits_winograd(node) or reads_colours(node):
         return node
     matrix = _matrix(node)
-    weight = _transposed(_as_bfloat16(graph, matrix)) if matrix else _as_bfloat16(graph, weight)
+    weight = transposed(_as_bfloat16(graph, matrix)) if matrix else _as_bfloat16(graph, weight)
     return replace(node, operands=(_as_bfloat16(graph, x), weight))
 
 
@@ -146,7 +147,7 @@ def _in_integers(
     assert isinstance(product, Matmul | Conv)
     row, column = at[:1], at[1:2]
     if isinstance(product, Matmul):
-        row, column, weight = at[:-1], (*at[:-2], at[-1]), _transposed(weight)
+        row, column, weight = at[:-1], (*at[:-2], at[-1]), transposed(weight)
     elif reads_colours(node):
         product, rows, weight = rows_as_channels(graph, product, rows, weight)
     else:
@@ -154,7 +155,7 @@ def _in_integers(
         rows = rows.padded(graph, product.padding)
         product = replace(product, padding=(0,) * len(product.padding))
     columns = round_weights(graph, weight, len(column))
-    integers = columns.integers if isinstance(product, Conv) else _transposed(columns.integers)
+    integers = columns.integers if isinstance(product, Conv) else transposed(columns.integers)
     result = result_of(int32)
     excess = rows.zeros.at(*row) * columns.totals.at(*column)
     if has_fixed_zero:
@@ -174,10 +175,6 @@ def _in_integers(
 def _in_groups(graph: Graph, node: Library, bits: int) -> Library:
     """Activations have 8 bits, whatever the weights have."""
     a = round_activation_groups(graph, node.operands[0], _GROUP)
-    b = round_weight_groups(graph, _transposed(node.operands[1]), _GROUP, bits)
-    operands = a.integers, _transposed(b.integers), a.steps, _transposed(b.steps)
+    b = round_weight_groups(graph, transposed(node.operands[1]), _GROUP, bits)
+    operands = a.integers, transposed(b.integers), a.steps, transposed(b.steps)
     return replace(node, operation=GroupedMatmul(_GROUP, bits), operands=operands)
-
-
-def _transposed(x: Field) -> Field:
-    return Field.of((*x.shape[:-2], *x.shape[:-3:-1]), lambda *at: x.at(*at[:-2], *at[:-3:-1]))

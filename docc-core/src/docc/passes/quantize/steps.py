@@ -10,7 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from docc.sdfg.dtypes import float32, int8, int32
+from docc.sdfg.dtypes import float32, int8, int32, uint8
+from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, positions
 from docc.sdfg.scalar import Expr, cast, fresh_axes, op, reduce, select, widen
 from docc.sdfg.symbolic import Size
@@ -42,6 +43,25 @@ def in_groups(x: Field, size: int) -> Field:
 def in_rows(groups: Field) -> Field:
     rows, count, size = groups.shape
     return Field.of((rows, count * size), lambda row, k: groups.at(row, k // size, k % size))
+
+
+def transposed(x: Field) -> Field:
+    return Field.of((*x.shape[:-2], *x.shape[:-3:-1]), lambda *at: x.at(*at[:-2], *at[:-3:-1]))
+
+
+def two_to_a_byte(graph: Graph, x: Field) -> Field:
+    """The same values of 4 bits, from a copy with two in each byte, the first in its low half."""
+
+    def byte(*at: Size) -> Expr:
+        low, high = (cast(x.at(*at[:-1], 2 * at[-1] + n), uint8) for n in (0, 1))
+        return low & 15 | op("shl", high, 4)
+
+    def value(*at: Size) -> Expr:
+        pair = cast(packed.at(*at[:-1], at[-1] // 2), int32)
+        return cast(op("shr", op("shl", pair, 28 - at[-1] % 2 * 4), 28), int8)
+
+    packed = graph.pack(Field.of((*x.shape[:-1], x.shape[-1] // 2), byte))
+    return Field.of(x.shape, value)
 
 
 def over_rest(name: str, x: Field, at: Sequence[Size], term: Callable[[Expr], Expr]) -> Expr:

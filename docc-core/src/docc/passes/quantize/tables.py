@@ -44,7 +44,7 @@ def table_reader(graph: Graph, rounded: Callable[[Field], Field]) -> Callable[[N
 
 def _is_table(container: Container) -> bool:
     match container:
-        case Container(role=Role.PARAMETER, shape=(int(rows), int(columns)), exact=False):
+        case Container(role=Role.PARAMETER, shape=(int(rows), int(columns)), is_table=True):
             is_large = rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS
             return is_large and container.dtype.arithmetic.name == "float32"
     return False

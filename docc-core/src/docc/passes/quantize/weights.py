@@ -11,10 +11,11 @@ from docc.passes.quantize.steps import (
     largest_size,
     nearest,
     over_rest,
+    two_to_a_byte,
     units,
     usable,
 )
-from docc.sdfg.dtypes import bfloat16, float32, int8, int32, uint8
+from docc.sdfg.dtypes import bfloat16, float32, int32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, positions
 from docc.sdfg.operations import SHORT_SUMS
@@ -169,19 +170,4 @@ def round_weight_groups(graph: Graph, weight: Field, size: int, bits: int) -> Gr
     errors = graph.pack(Field.of(candidates.shape, error))
     steps = graph.pack(Field.of(groups.shape[:2], best))
     integers = graph.pack(Field.of(groups.shape, integer))
-    return Groups(in_rows(_two_to_a_byte(graph, integers) if bits == 4 else integers), steps, size)
-
-
-def _two_to_a_byte(graph: Graph, groups: Field) -> Field:
-    """The same values, from a copy with two in each byte. The first is in the low half."""
-
-    def byte(row: Size, g: Size, pair: Size) -> Expr:
-        low, high = (cast(groups.at(row, g, 2 * pair + n), uint8) for n in (0, 1))
-        return low & 15 | op("shl", high, 4)
-
-    def value(row: Size, g: Size, k: Size) -> Expr:
-        raised = op("shl", cast(packed.at(row, g, k // 2), int32), 28 - k % 2 * 4)
-        return cast(op("shr", raised, 28), int8)
-
-    packed = graph.pack(Field.of((*groups.shape[:2], groups.shape[2] // 2), byte))
-    return Field.of(groups.shape, value)
+    return Groups(in_rows(two_to_a_byte(graph, integers) if bits == 4 else integers), steps, size)

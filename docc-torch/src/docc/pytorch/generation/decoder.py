@@ -39,6 +39,12 @@ class Decoder(nn.Module):
         self._narrows = narrow_cache and model.is_backend_compatible()
         config = model.config.get_text_config(decoder=True)
         self.positions: int | None = getattr(config, "max_position_embeddings", None)
+        for rotary in (x for x in self.model.modules() if hasattr(x, "rope_type")):
+            if rotary.rope_type == "dynamic":
+                rotary.rope_type = "default"  # It differs only beyond the model's positions.
+            elif rotary.rope_type == "longrope":
+                # Past these, all of the cached keys would need other frequencies.
+                self.positions = config.rope_parameters["original_max_position_embeddings"]
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
 
     def forward(self, ids: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
