@@ -34,14 +34,14 @@ WINDOWED = {
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [3.0] * 4}
 FAMILIES = {
     "qwen2": {"num_key_value_heads": 3},
-    "qwen3": GROUPED,
+    "qwen3": {**GROUPED, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
     "gemma": {"num_key_value_heads": 1, "head_dim": 12},
     "gemma2": {**WINDOWED, "attn_logit_softcapping": 0.5},
     "gemma3_text": WINDOWED,
     "phi": {},
     "gpt2": {},
     "gptj": {"rotary_dim": 4},  # Its attention is its own.
-    # It switches to other frequencies as it goes, and writes those to a buffer.
+    # It chooses between frequencies as it goes, and writes them to a buffer.
     "phi3": {"original_max_position_embeddings": MAX_LENGTH, "rope_parameters": LONG_ROPE},
     "mistral": {**GROUPED, "sliding_window": 9},
 }
@@ -89,6 +89,12 @@ def test_a_prompt_in_pieces_gives_eagers_logits(family, tmp_path):
     docc.pytorch.export_generator(model, tmp_path, MAX_LENGTH)
     session = GraphExecutor(tmp_path, "cpu").session()
     assert_continues(session, model, random_ids(MAX_LENGTH), PIECES)
+
+
+def test_long_rope_ends_where_its_frequencies_would_change(tmp_path):
+    model = random_model("phi3", **FAMILIES["phi3"])
+    with pytest.raises(OptionError, match="only 120 positions"):
+        docc.pytorch.export_generator(model, tmp_path, MAX_LENGTH + 1)
 
 
 def test_greedy_tokens_are_those_of_generate(llama):

@@ -42,9 +42,11 @@ class Decoder(nn.Module):
         for rotary in (x for x in self.model.modules() if hasattr(x, "rope_type")):
             if rotary.rope_type == "dynamic":
                 rotary.rope_type = "default"  # It differs only beyond the model's positions.
-            elif rotary.rope_type == "longrope":
-                # Past these, all of the cached keys would need other frequencies.
-                self.positions = config.rope_parameters["original_max_position_embeddings"]
+        # Past its first positions, LongRoPE would need other frequencies in all cached keys.
+        rope = getattr(config, "rope_parameters", None) or {}
+        for settings in (rope, *rope.values()):
+            if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
+                self.positions = settings["original_max_position_embeddings"]
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
 
     def forward(self, ids: Tensor, *cache: Tensor) -> tuple[Tensor, ...]:
