@@ -83,7 +83,10 @@ def _functional_graph(
         aten = make_fx(step, decompositions())(*fakes, *sizes.values)
     operators = (node.target for node in aten.graph.nodes if isinstance(node.target, OpOverload))
     if any(operator._schema.is_mutable for operator in operators):
-        return functional_graph(fx.Interpreter(aten).run, fakes, sizes)
+        aten, changed = functional_graph(fx.Interpreter(aten).run, fakes, sizes)
+        for node in aten.graph.nodes:
+            node.meta.pop("stack_trace", None)  # It shows the interpreter, and not the model.
+        return aten, changed
     aten.graph.eliminate_dead_code()
     return aten, []
 
