@@ -70,5 +70,5 @@ def test_non_maximum_suppression_exports_after_a_threshold(exported, ops):
     boxes = torch.cat([corners, corners + torch.rand(90, 2) * 20], 1)
     scores, labels = torch.rand(90).round(decimals=1), torch.randint(3, (90,))
     run = exported(Head(), (boxes, scores, labels))
-    for given in [(boxes, scores), (boxes, scores * 0), (boxes.round() * 0, scores)]:
+    for given in [(boxes, scores), (boxes, scores * 0), (boxes[:1].expand(90, 4), scores)]:
         torch.testing.assert_close(tuple(run(*given, labels)), Head()(*given, labels))

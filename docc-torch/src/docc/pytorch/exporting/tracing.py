@@ -39,7 +39,7 @@ from docc.pytorch.exporting.sources import (
     order_misleads,
     weights_of,
 )
-from docc.pytorch.lowerings import DTYPES, decompositions, whole_operators
+from docc.pytorch.lowerings import DTYPES, counts_from_zero, decompositions, whole_operators
 from docc.pytorch.translate.layouts import is_dense, memory_order
 from docc.pytorch.translate.scalars import dtype_of
 from docc.pytorch.translate.scope import fake
@@ -244,7 +244,7 @@ def functional_graph(
             return function(*given)
 
     # Choosing among PyTorch's own kernels would guard on sizes, as on a batch below 16.
-    with sizes.mode, whole_operators(), _ignore_backend_decomps():
+    with sizes.mode, whole_operators(), counts_from_zero(), _ignore_backend_decomps():
         aten, signature = aot_export_module(
             Flat(), [*fakes, *sizes.values], trace_joint=False, decompositions=decompositions()
         )

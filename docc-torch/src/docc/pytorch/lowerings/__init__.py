@@ -12,7 +12,7 @@ from docc.pytorch.lowerings import (  # noqa: F401
     vision,
 )
 from docc.pytorch.lowerings.complex_numbers import PARTS, lower_complex
-from docc.pytorch.lowerings.composites import whole_operators, whole_recurrence
+from docc.pytorch.lowerings.composites import counts_from_zero, whole_operators, whole_recurrence
 from docc.pytorch.lowerings.decomposition import decompositions
 from docc.pytorch.lowerings.table import DTYPES, Result, lower
 
@@ -20,6 +20,7 @@ __all__ = [
     "DTYPES",
     "PARTS",
     "Result",
+    "counts_from_zero",
     "decompositions",
     "lower",
     "lower_complex",

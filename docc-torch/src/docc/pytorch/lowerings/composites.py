@@ -6,8 +6,10 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from torch._C import DispatchKey
+from torch._library.fake_impl import FakeImplCtx
 from torch._ops import OpOverload
 
 from docc.pytorch.lowerings import quantized, recurrence, resampling
@@ -19,10 +21,15 @@ _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 @contextmanager
 def whole_recurrence() -> Iterator[None]:
     """For the model's first tracing, in which an unrolled layer would fix the length."""
-    with _replacing(recurrence.COMPOSITES), warnings.catch_warnings():
+    with _replacing(recurrence.COMPOSITES), counts_from_zero(), warnings.catch_warnings():
         # These layers list their own parameters anew, which PyTorch takes for a user's mistake.
         warnings.filterwarnings("ignore", r"The tensor attributes (\S+_flat_weights\S+ )+were")
         yield
+
+
+def counts_from_zero() -> AbstractContextManager[object]:
+    """torchvision's `nms` asks for its size in an old way, which takes that to be at least 2."""
+    return patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size)
 
 
 def whole_operators() -> AbstractContextManager[None]:
