@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -31,7 +32,8 @@ def contenders(model: torch.nn.Module, x: torch.Tensor) -> dict[str, Call]:
         exported, array = GraphExecutor(export(model, (x,), Path(folder, "docc"))), x.numpy()
         exported.threads = torch.get_num_threads()
         file = Path(folder, "model.onnx")
-        torch.onnx.export(model, (x,), file, verbose=False)
+        # The exporter keeps NumPy arrays on the weights, so docc would hash those on each call.
+        torch.onnx.export(copy.deepcopy(model), (x,), file, verbose=False)
         return {
             "docc": lambda: docc(x),
             "docc, exported": lambda: exported(array),

@@ -184,7 +184,7 @@ def test_control_flow(exported):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (Forward(lambda x: torch.linalg.svd(x)[0].nonzero()), "(?s)linalg_svd.*nonzero"),
+        (Forward(lambda x: torch.linalg.svd(x)[0].unique(dim=0)), "(?s)linalg_svd.*unique"),
         (Forward(lambda x: x.add_(1) * 2), "changes its input 'x'"),
         (Forward(lambda x: x.t()[0].zero_() + 1), "changes its input 'x'"),
         (nn.BatchNorm1d(3), r"(?s)running statistics.*\.eval\(\)"),

@@ -35,7 +35,9 @@ def _is_long(sdfg: SDFG, stage: Reduce, outer: Sequence[Axis]) -> bool:
 
 
 def _offsets(sdfg: SDFG, stage: Reduce) -> list[Size]:
-    return [sdfg.containers[m.container].offset(m.indices) for m in memlets(stage.body)]
+    """Without those into the parts of a stage within it, which have no layout yet."""
+    accesses = (m for m in memlets(stage.body) if m.container in sdfg.containers)
+    return [sdfg.containers[m.container].offset(m.indices) for m in accesses]
 
 
 def _in_parts(sdfg: SDFG, graph: Graph, stage: Reduce, outer: Sequence[Axis]) -> Expr:
