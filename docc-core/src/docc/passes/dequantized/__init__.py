@@ -21,10 +21,12 @@ from docc.passes.simplify import remove_dead_nodes
 from docc.passes.usage import Usage, constants
 from docc.sdfg.dtypes import bfloat16, float32, int8, int32, uint8
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import SDFG, Field, Library, Operation, axes_of, positions
+from docc.sdfg.nodes import SDFG, Field, Library, Map, Node, Operation, axes_of, positions
 from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
 from docc.sdfg.scalar import (
     Expr,
+    Memlet,
+    Op,
     all_of,
     cast,
     const,
@@ -130,7 +132,7 @@ def _product(
         return None
     if node.result.dtype is not float32:
         return None
-    if not rows and weight_form.is_integer:
+    if not rows and weight_form.is_integer and not _is_scaled(usage, node, constant):
         return None  # Nobody has quantised such a matrix, so its product keeps all precision.
     is_constant = all(access.container in constant for access in memlets(weight.value))
     is_uniform = rows and columns.is_uniform(rank)
@@ -146,6 +148,16 @@ def _product(
         rows = _padded(rows, product.padding)
         product = replace(product, padding=(0,) * len(product.padding))
     return _in_one_sum(graph, node, product, rows.stored(graph), columns, rank)
+
+
+def _is_scaled(usage: Usage, node: Node, constant: set[str]) -> bool:
+    """Whether its result is only multiplied by weights, which are then the product's steps."""
+    match [usage.nodes[at] for at in usage.readers[node.writes[0]]]:
+        case [Map(value=Op("mul", _) | Op("narrow", (Op("mul", _),))) as scaling]:
+            return not constant.isdisjoint(scaling.reads)
+        case [Map(value=Memlet() | Op("cast" | "narrow", _)) as copy]:
+            return _is_scaled(usage, copy, constant)
+    return False
 
 
 # With one step for each row and each column

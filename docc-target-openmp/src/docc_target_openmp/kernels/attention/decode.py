@@ -140,6 +140,8 @@ class DecodeAttention(OnlineSoftmax):
                     total: Expr = (place := block.sums.at(r * self.features + f))
                     for j, weight in zip(keys, weights, strict=True):
                         value = widen(v.at(*block.batch, block.key + j, f))
+                        if self.attention.causal:  # A weight of zero would not hide a NaN.
+                            value = select(op("le", block.key + j, block.query + r), value, 0)
                         total = op("fma", weight, value, total)
                     body.store(place, total)
 
