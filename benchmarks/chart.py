@@ -26,7 +26,7 @@ def main() -> None:
     fastest = [min(times[name] for name in PEERS) for times in results.values()]
 
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(figsize=(10, 3.6), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(11, 3.8), layout="constrained")
     for n, (name, colour) in enumerate((OURS | PEERS).items()):
         speeds = [best / times[name] for best, times in zip(fastest, results.values(), strict=True)]
         places = [model + (n - 2.5) * 0.14 for model in range(len(results))]
@@ -36,7 +36,7 @@ def main() -> None:
     axes.axhline(1, color="black", linewidth=0.5)
     axes.set_xticks(range(len(results)), results, fontsize=9)
     axes.set_ylabel("speed, with the fastest peer as 1")
-    axes.legend(ncols=6, frameon=False, loc="upper right")
+    figure.legend(ncols=6, frameon=False, loc="outside upper center")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(arguments.chart, metadata={"Date": None})
 
