@@ -147,5 +147,6 @@ def test_the_quickstart(clean):
     clean.pip("uninstall", "--yes", "docc-core")
     clean.install("docc-torch[cuda]", TORCH)
     clean.run("python", "-c", QUICKSTART)
+    clean.install("docc-torch[generation]")
     clean.run("python", "-c", IMPORT_ALL, "docc-torch")
     assert "cuda (docc-target-cuda " in clean.run("docc", "targets")
