@@ -19,7 +19,7 @@ from docc.sdfg import Field, Graph, Map, Measure
 from docc.sdfg.dtypes import boolean, int64
 from docc.sdfg.measured import Measured
 from docc.sdfg.nodes import positions
-from docc.sdfg.scalar import TRUE, Expr, cast, equal, index, lookup, op
+from docc.sdfg.scalar import TRUE, Expr, cast, equal, fault_if, index, lookup, op
 from docc.sdfg.symbolic import Size, larger, smaller, volume
 
 
@@ -39,7 +39,7 @@ def measure(graph: Graph, counts: Mapping[Measured, Expr]) -> None:
 def require(graph: Graph, condition: Expr) -> None:
     """Unless it holds, the call fails here, as for an index that is out of range."""
     if condition is not TRUE:
-        checked = index(lookup(cast(~condition, int64) * 2, 2))
+        checked = fault_if(~condition)
         graph.add(Measure((graph.store(Field((), checked), strides=()).name,), (), None))
 
 

@@ -298,6 +298,11 @@ def lookup(value: Expr, extent: Size) -> Size:
     return known if known is not None and within(known, extent) is TRUE else Lookup(value, extent)
 
 
+def fault_if(condition: Expr) -> Expr:
+    """An int64 zero. Where the condition holds, the call fails as for an index out of range."""
+    return index(lookup(cast(condition, int64) * 2, 2))
+
+
 def op(name: str, *operands: Operand) -> Expr:
     """Apply a primitive to operands of one type."""
     typed = [x.dtype for x in operands if isinstance(x, Expr)]

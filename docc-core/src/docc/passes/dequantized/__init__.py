@@ -16,7 +16,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from docc.passes.dequantized.affine import Affine, as_affine, limits
-from docc.passes.quantize.steps import in_groups, transposed, two_to_a_byte
+from docc.passes.quantize.steps import (
+    in_groups,
+    over_rest,
+    padded,
+    row_and_column,
+    transposed,
+    two_to_a_byte,
+)
 from docc.passes.simplify import remove_dead_nodes
 from docc.passes.usage import Usage, constants
 from docc.sdfg.dtypes import bfloat16, float32, int8, int32, uint8
@@ -27,18 +34,15 @@ from docc.sdfg.scalar import (
     Expr,
     Memlet,
     Op,
-    all_of,
     cast,
     const,
     equal,
     fresh_axes,
-    guarded,
     memlets,
     op,
     reduce,
     select,
     widen,
-    within,
 )
 from docc.sdfg.symbolic import Size, span, volume
 
@@ -171,7 +175,7 @@ def _exact_sums(
     sums = graph.call(IntegerProduct(product), [x.integers, matrix], node.shape, int32)
     if not x.form.has_zero:
         return sums
-    row, column = _row_and_column(node)
+    row, column = row_and_column(node)
     totals = graph.store(_sums(weight.field(cast(weight.form.integer, int32)), rank))
     return Field(node.axes, sums.value - x.leading(x.form.zero, row) * totals.at(*column))
 
@@ -179,7 +183,7 @@ def _exact_sums(
 def _in_one_sum(
     graph: Graph, node: Library, product: Matmul | Conv, x: _Operand, weight: _Operand, rank: int
 ) -> Field:
-    row, column = _row_and_column(node)
+    row, column = row_and_column(node)
     exact = _exact_sums(graph, node, product, x, weight, rank).value
     value = cast(exact, float32) * weight.leading(weight.form.step, column)
     if (offset := weight.whole_offset) is not None:
@@ -205,21 +209,8 @@ def _window_sums(graph: Graph, conv: Conv, image: Field, window: Sequence[Size])
 
 def _padded(image: _Operand, padding: Sequence[int]) -> _Operand:
     """With the integer that stands for 0.0."""
-    shape, sides = image.floats.shape, (0, 0, *padding)
-    zero = image.field(cast(image.form.zero, int8))
-
-    def element(*at: Size) -> Expr:
-        place = [i - pad for i, pad in zip(at, sides, strict=True)]
-        inside = all_of(map(within, place, shape))
-        return guarded(image.integers.at(*place), inside, zero.at(*at))
-
-    integers = Field.of((n + 2 * pad for n, pad in zip(shape, sides, strict=True)), element)
+    integers = padded(image.integers, padding, image.field(image.form.zero))
     return _Operand(integers, replace(image.form, integer=integers.value))
-
-
-def _row_and_column(node: Library) -> tuple[Sequence[Size], Sequence[Size]]:
-    at = positions(node.axes)
-    return (at[:1], at[1:2]) if isinstance(node.operation, Conv) else (at[:-1], (*at[:-2], at[-1]))
 
 
 # With a step for each group of a column's weights
@@ -326,8 +317,7 @@ def _in_digits(graph: Graph, x: Field, group: int, count: int) -> tuple[Field, F
 
 def _sums(x: Field, rank: int) -> Field:
     """Over all but the first `rank` axes."""
-    rest = fresh_axes(x.shape[rank:])
-    return Field.of(x.shape[:rank], lambda *at: reduce("add", rest, x.at(*at, *rest)))
+    return Field.of(x.shape[:rank], lambda *at: over_rest("add", x, at, lambda term: term))
 
 
 def _total(terms: Iterator[Expr]) -> Expr:

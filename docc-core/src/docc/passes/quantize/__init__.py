@@ -23,7 +23,7 @@ from docc.passes.quantize.activations import (
 )
 from docc.passes.quantize.colours import rows_as_channels
 from docc.passes.quantize.fixed import FixedSteps
-from docc.passes.quantize.steps import transposed
+from docc.passes.quantize.steps import row_and_column, transposed
 from docc.passes.quantize.tables import table_reader
 from docc.passes.quantize.weights import round_weight_groups, round_weights
 from docc.passes.usage import constants
@@ -143,11 +143,11 @@ def _with_fixed_steps(graph: Graph, node: Library, note: Calibrated, fixed: Fixe
 def _in_integers(
     graph: Graph, node: Library, rows: Activations, has_fixed_zero: bool = False
 ) -> Library:
-    weight, at, product = node.operands[1], positions(node.axes), node.operation
+    weight, product = node.operands[1], node.operation
     assert isinstance(product, Matmul | Conv)
-    row, column = at[:1], at[1:2]
+    row, column = row_and_column(node)
     if isinstance(product, Matmul):
-        row, column, weight = at[:-1], (*at[:-2], at[-1]), transposed(weight)
+        weight = transposed(weight)
     elif reads_colours(node):
         product, rows, weight = rows_as_channels(graph, product, rows, weight)
     else:

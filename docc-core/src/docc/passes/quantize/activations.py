@@ -12,6 +12,7 @@ from docc.passes.quantize.steps import (
     in_rows,
     largest_size,
     over_rest,
+    padded,
     units,
     usable,
 )
@@ -20,16 +21,13 @@ from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, positions
 from docc.sdfg.scalar import (
     Expr,
-    all_of,
     bitcast,
     cast,
     const,
     equal,
-    guarded,
     op,
     select,
     widen,
-    within,
 )
 from docc.sdfg.symbolic import Size
 
@@ -51,18 +49,8 @@ class Activations:
         """Images with so many of 0.0 at both ends of each side. A copy has its channels last."""
         if not any(padding):
             return self
-        x, widths = self.integers, [0, 0, *padding]
-
-        def element(*at: Size) -> Expr:
-            place = [i - width for i, width in zip(at, widths, strict=True)]
-            sides = zip(place, x.shape, widths, strict=True)
-            inside = all_of(within(i, extent) for i, extent, width in sides if width)
-            zero = cast(self.zeros.at(*at[: len(self.zeros.axes)]), x.dtype)
-            return guarded(x.at(*place), inside, zero)
-
-        shape = (size + 2 * width for size, width in zip(x.shape, widths, strict=True))
-        order = 0, *range(2, len(widths)), 1
-        return replace(self, integers=graph.pack(Field.of(shape, element), order))
+        order = 0, *range(2, len(self.integers.axes)), 1
+        return replace(self, integers=graph.pack(padded(self.integers, padding, self.zeros), order))
 
 
 def round_activations(graph: Graph, x: Field, rank: int) -> Activations:

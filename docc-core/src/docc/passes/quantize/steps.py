@@ -12,8 +12,20 @@ from dataclasses import dataclass
 
 from docc.sdfg.dtypes import float32, int8, int32, uint8
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import Field, positions
-from docc.sdfg.scalar import Expr, cast, fresh_axes, op, reduce, select, widen
+from docc.sdfg.nodes import Field, Library, positions
+from docc.sdfg.operations import Conv
+from docc.sdfg.scalar import (
+    Expr,
+    all_of,
+    cast,
+    fresh_axes,
+    guarded,
+    op,
+    reduce,
+    select,
+    widen,
+    within,
+)
 from docc.sdfg.symbolic import Size
 
 _SMALLEST_STEP = 2.0**-126
@@ -47,6 +59,27 @@ def in_rows(groups: Field) -> Field:
 
 def transposed(x: Field) -> Field:
     return Field.of((*x.shape[:-2], *x.shape[:-3:-1]), lambda *at: x.at(*at[:-2], *at[:-3:-1]))
+
+
+def padded(images: Field, padding: Sequence[int], fill: Field) -> Field:
+    """With `fill` at both ends of each side. That has the first of the images' axes."""
+    widths = 0, 0, *padding
+
+    def element(*at: Size) -> Expr:
+        place = [i - width for i, width in zip(at, widths, strict=True)]
+        sides = zip(place, images.shape, widths, strict=True)
+        inside = all_of(within(i, extent) for i, extent, width in sides if width)
+        return guarded(
+            images.at(*place), inside, cast(fill.at(*at[: len(fill.axes)]), images.dtype)
+        )
+
+    return Field.of((n + 2 * width for n, width in zip(images.shape, widths, strict=True)), element)
+
+
+def row_and_column(node: Library) -> tuple[Sequence[Size], Sequence[Size]]:
+    """The axes of a product's result that pick from its first operand, and from its weights."""
+    at = positions(node.axes)
+    return (at[:1], at[1:2]) if isinstance(node.operation, Conv) else (at[:-1], (*at[:-2], at[-1]))
 
 
 def two_to_a_byte(graph: Graph, x: Field) -> Field:

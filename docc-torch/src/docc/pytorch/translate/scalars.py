@@ -17,7 +17,7 @@ import torch
 from docc import ops
 from docc.errors import UnsupportedError
 from docc.sdfg.dtypes import DType, boolean, float64, int64, uint64
-from docc.sdfg.scalar import Expr, as_expr, cast, equal, index, lookup, op, select
+from docc.sdfg.scalar import Expr, as_expr, cast, equal, fault_if, op, select
 
 _ON_FLOATS: dict[object, Callable[..., Expr]] = {
     operator.add: operator.add,
@@ -52,7 +52,7 @@ _ON_BOOLS: dict[object, Callable[..., Expr]] = {
 
 def _exact(result: Expr, wrapped: Expr) -> Expr:
     """Python's integers do not wrap, so the call fails as for an index that is out of range."""
-    return result + index(lookup(cast(wrapped, int64) * 2, 2))
+    return result + fault_if(wrapped)
 
 
 def _add(a: Expr, b: Expr) -> Expr:
