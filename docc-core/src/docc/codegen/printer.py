@@ -18,6 +18,7 @@ from docc.errors import GraphError
 from docc.sdfg.dtypes import DType, boolean, int64
 from docc.sdfg.scalar import INFIX, TRUE, Const, Index, Memlet, Op, Var
 from docc.sdfg.symbolic import Axis, Division, Extreme, Poly, Quotient, Symbol, span
+from docc.sdfg.terms import remembered
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ def _bare(term: Any) -> str:
     return text[1:-1] if isinstance(term, Poly) or (infix and not _is_promoted(term)) else text
 
 
+@remembered
 def _spell(term: Any) -> str:
     """Text that binds at least as tightly as a cast."""
     match term:

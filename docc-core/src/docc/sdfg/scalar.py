@@ -25,7 +25,7 @@ from docc.errors import GraphError
 from docc.sdfg.dtypes import DType, boolean, float64, int64
 from docc.sdfg.primitives import COMPARISONS, FAULTING, PRIMITIVES, convert
 from docc.sdfg.symbolic import Atom, Axis, Size, Span, Sym, at_most, span
-from docc.sdfg.terms import Term, Visit, free, rewrite, substitute, walk
+from docc.sdfg.terms import Term, Visit, free, remembered, rewrite, substitute, walk
 
 Number: TypeAlias = bool | int | float
 Operand: TypeAlias = "Expr | Sym | Number"
@@ -425,6 +425,7 @@ def _divides_unsafely(term: Op) -> bool:
     return not isinstance(divisor, Const) or divisor.value == 0
 
 
+@remembered
 def _simplified(name: str, operands: tuple[Expr, ...], dtype: DType) -> Expr:
     """Only rewrites that keep every bit: `x + 0.0` stays, since it turns -0.0 into 0.0."""
     result = Op(name, operands, dtype)

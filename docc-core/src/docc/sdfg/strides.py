@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from docc.sdfg.symbolic import Division, Remainder, Size, terms, total
-from docc.sdfg.terms import replace_terms, walk
+from docc.sdfg.terms import remembered, replace_terms, walk
 
 
+@remembered
 def recombine(size: Size) -> Size:
     """Undo the splitting of an index: `(i // 8) * 8 + i % 8` becomes `i`."""
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from docc.sdfg.terms import Term, Visit, free
+from docc.sdfg.terms import Term, Visit, free, remembered
 
 Size: TypeAlias = "int | Sym"
 Product: TypeAlias = "tuple[Atom, ...]"
@@ -37,8 +37,9 @@ class Sym(Term):
         raise NotImplementedError
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other))
+        return _sum(self, other)
 
+    @remembered
     def __mul__(self, other: Size) -> Size:
         result: dict[Product, int] = {}
         for left, a in terms(self).items():
@@ -268,6 +269,7 @@ class Poly(Sym):
             text += (" - " if c < 0 else " + ") + " * ".join(factors)
         return text[3:] if text.startswith(" + ") else "-" + text[3:]
 
+    @remembered
     def __str__(self) -> str:
         return self.spelt(str)
 
@@ -295,6 +297,11 @@ def _from_terms(summands: Mapping[Product, int]) -> Size:
 
 
 def total(sizes: Iterable[Size]) -> Size:
+    return _sum(*sizes)
+
+
+@remembered
+def _sum(*sizes: Size) -> Size:
     result: dict[Product, int] = {}
     for size in sizes:
         for product, c in terms(size).items():
@@ -334,12 +341,14 @@ def evaluate(size: Size, values: Mapping[Any, Any]) -> Any:
     return size.compute(lambda part: evaluate(part, values))
 
 
+@remembered
 def hint(size: Size) -> int:
     """A typical value, for cost models."""
     typical = {v: v.hint if isinstance(v, Symbol) else 0 for v in free(size)}
     return int(evaluate(size, typical))
 
 
+@remembered
 def coefficient(size: Size, axis: Axis) -> Size | None:
     """How much `size` grows with each step of `axis`; None if that is not one amount."""
     step: dict[Product, int] = {}
@@ -361,6 +370,7 @@ def span(size: Size) -> Span:
     return (size, size) if isinstance(size, int) else size.span
 
 
+@remembered
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` is certain. False means unknown."""
     gap = b - a
@@ -428,6 +438,7 @@ def _floor(a: float, b: float) -> float:
 # Division
 
 
+@remembered
 def _divide(a: Size, b: Size) -> tuple[Size, Size]:
     """`a // b` and `a % b`, with as little as possible left under the operators."""
     if isinstance(a, int) and isinstance(b, int):

@@ -7,27 +7,38 @@ hashing cost nothing, and a common subexpression is simply a node that is reache
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
-from functools import cached_property
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 Visit = Callable[[Any], Any]
 
 _LIVE: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
-class _Interning(type):
-    def __call__(cls, *values: Any) -> Any:
-        key = (cls, *values)
-        found = _LIVE.get(key)
-        return _LIVE.setdefault(key, super().__call__(*values)) if found is None else found
+def remembered(function: F) -> F:
+    """For a pure function of terms. The layers of a model ask the same of their indices."""
+    return cast(F, lru_cache(maxsize=8192, typed=True)(function))
 
 
 @dataclass(frozen=True, eq=False)
-class Term(metaclass=_Interning):
+class Term:
     """A node of such a tree. Construct it with all its fields, by position."""
+
+    def __init_subclass__(cls) -> None:
+        # `__new__` sets the fields. A metaclass could do that too, but would slow `isinstance`.
+        cls.__init__ = object.__init__  # type: ignore[method-assign]
+
+    def __new__(cls, *values: Any) -> Self:
+        key = (cls, *values)
+        if (term := _LIVE.get(key)) is None:
+            term = object.__new__(cls)
+            vars(term).update(zip(cls.__match_args__, values, strict=True))
+            term = _LIVE.setdefault(key, term)
+        return cast(Self, term)
 
     @property
     def parts(self) -> tuple[Any, ...]:
@@ -43,12 +54,16 @@ class Term(metaclass=_Interning):
         """The variables on which the value depends."""
         return frozenset().union(*map(free, self.parts))
 
+    @cached_property
+    def below(self) -> tuple[Term, ...]:
+        return tuple(walk(*self.parts))
+
     def substituted(self, values: Mapping[Any, Any]) -> Any:
         """For a term that binds variables: the result of `substitute`. Otherwise None."""
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)
 
 
 def free(term: object) -> frozenset[Term]:
@@ -57,18 +72,12 @@ def free(term: object) -> frozenset[Term]:
 
 def walk(*roots: object) -> Iterator[Term]:
     """Each distinct term under `roots`, parts before the whole."""
-    seen: set[Term] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        term, expanded = stack.pop()
-        if not isinstance(term, Term):
-            continue
-        if expanded:
-            yield term
-        elif term not in seen:
-            seen.add(term)
-            stack.append((term, True))
-            stack.extend((part, False) for part in reversed(term.parts))
+    found: list[Term] = []
+    for root in roots:
+        if isinstance(root, Term):
+            found += root.below
+            found.append(root)
+    return iter(found if len(roots) == 1 else dict.fromkeys(found))
 
 
 def rewrite(root: T, rule: Callable[[Any, Visit], Any]) -> T:
@@ -81,8 +90,11 @@ def rewrite(root: T, rule: Callable[[Any, Visit], Any]) -> T:
         if term not in done:
             replacement = rule(term, visit)
             if replacement is None:
-                unchanged = all(visit(part) is part for part in term.parts)
-                replacement = term if unchanged else term.rebuilt(visit)
+                replacement = term
+                for part in term.parts:
+                    if visit(part) is not part:
+                        replacement = term.rebuilt(visit)
+                        break
             done[term] = replacement
         return done[term]
 
@@ -90,7 +102,12 @@ def rewrite(root: T, rule: Callable[[Any, Visit], Any]) -> T:
 
 
 def replace_terms(root: T, replacements: Mapping[Any, Any]) -> T:
-    return rewrite(root, lambda term, _: replacements.get(term))
+    def rule(term: Term, _: Visit) -> Any:
+        if term in replacements:
+            return replacements[term]
+        return term if replacements.keys().isdisjoint(term.below) else None
+
+    return rewrite(root, rule)
 
 
 def substitute(root: T, values: Mapping[Any, Any]) -> T:
