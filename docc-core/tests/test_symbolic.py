@@ -74,3 +74,9 @@ def test_only_a_permutation_has_an_inverse():
         assert found[1] * 3 + found[0] == at[0] * 6 + at[1]
     assert inverse((a, b), (a + b,), (12,), (0,)) is None
     assert inverse((a, b), (a * 4 + b,), (13,), (0,)) is None
+
+
+def test_recombining_leaves_an_axis_the_variable_that_it_is():
+    block = Axis("block", (N + -N % 8) // 8)
+    position = flatten((block, LANE), (8, 1)) + -N % 8 * block + -N // 8 * 8 * block
+    assert position.free == recombined(position).free == {N, block, LANE}

@@ -48,6 +48,8 @@ def recombined(root: T) -> T:
     """With `recombine` applied to each sum."""
 
     def rule(term: Term, visit: Visit) -> Size | None:
+        if isinstance(term, Axis):
+            return term
         return recombine(term.rebuilt(visit)) if isinstance(term, Poly) else None
 
     return rewrite(root, rule)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from docc.sdfg.symbolic import Division, Remainder, Size, terms, total
+from docc.sdfg.symbolic import Axis, Division, Remainder, Size, terms, total
 from docc.sdfg.terms import remembered, replace_terms, walk
 
 
@@ -15,11 +15,13 @@ def recombine(size: Size) -> Size:
     def divisions(size: Size) -> int:
         return sum(isinstance(term, Division) for term in walk(size))
 
+    # An axis whose extent has the remainder in it would become another variable.
+    axes = {term: term for term in walk(size) if isinstance(term, Axis)}
     for product in terms(size):
         for atom in product:
             if isinstance(atom, Remainder):
                 spelt_out = atom.dividend - atom.dividend // atom.divisor * atom.divisor
-                joined = replace_terms(size, {atom: spelt_out})
+                joined = replace_terms(size, {**axes, atom: spelt_out})
                 if (
                     divisions(joined) < divisions(size)
                     and len(terms(joined)) <= len(terms(size)) + len(terms(atom.dividend)) - 2
