@@ -55,3 +55,15 @@ def test_a_complex_output_is_refused_with_its_remedy(tmp_path):
 
     with pytest.raises(UnsupportedError, match="view_as_real"):
         docc.pytorch.export(Spectrum(), torch.randn(8), tmp_path)
+
+
+def test_a_transform_of_a_length_that_varies(exported):
+    class Smooth(nn.Module):
+        def forward(self, x):
+            return torch.fft.irfft(torch.fft.rfft(x) * 2, x.shape[1]), torch.fft.ifft(x).imag
+
+    run = exported(Smooth(), torch.randn(2, 9), dynamic_shapes=[{1: Dim.AUTO(max=200)}])
+    for x in torch.randn(2, 200).split([6, 67, 127], 1):
+        torch.testing.assert_close(tuple(run(x)), Smooth()(x))
+    with pytest.raises(UnsupportedError, match="varies beyond 1024"):
+        exported(Smooth(), torch.randn(2, 9), dynamic_shapes=[{1: Dim.AUTO}])

@@ -14,12 +14,12 @@ from docc.ops.tensor import Tensor, replaced
 from docc.sdfg import Shape
 from docc.sdfg.dtypes import float64
 from docc.sdfg.scalar import Expr, equal, op, select
-from docc.sdfg.symbolic import Size, smaller, volume
+from docc.sdfg.symbolic import Size, at_most, smaller, volume
 
 _WHOLE = 64
 """Up to this length, one product costs less than two with a transposition between them."""
 _LARGEST_PRIME = 1024
-"""A prime length needs a table of its square."""
+"""A length that is prime, or that varies, needs a table of its square."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,6 @@ def transform(x: Complex | Tensor, dim: int, inverse: bool = False) -> Complex:
     """The discrete Fourier transform along one dimension, not normalised."""
     first = x.real if isinstance(x, Complex) else x
     length, others = first.shape[dim], replaced(first.shape, dim)
-    if not isinstance(length, int):
-        raise UnsupportedError("the length of a Fourier transform varies")
     if first.dtype.is_half:
         raise UnsupportedError(f"docc has no Fourier transform for {first.dtype}")
     parts = [x.real, x.imag] if isinstance(x, Complex) else [x]
@@ -93,11 +91,13 @@ def to_real(half: Complex, dim: int, length: Size) -> Tensor:
     return transform(Complex(real, real.map(shape, imag)), dim, inverse=True).real
 
 
-def _of_columns(parts: list[Tensor], length: int, sign: int) -> Complex:
+def _of_columns(parts: list[Tensor], length: Size, sign: int) -> Complex:
     """Cooley and Tukey's method, with two factors that are as equal as can be.
 
     `parts` are the real part, [..., length, columns], and the imaginary one if there is one.
     """
+    if not isinstance(length, int):
+        return _by_product(parts, length, sign)
     outer = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
     if length <= _WHOLE or outer == 1:
         return _by_product(parts, length, sign)
@@ -114,9 +114,11 @@ def _of_columns(parts: list[Tensor], length: int, sign: int) -> Complex:
     return result.each(lambda p: views.reshape(p, (*batch, length, columns)))
 
 
-def _by_product(parts: list[Tensor], length: int, sign: int) -> Complex:
-    if length > _LARGEST_PRIME:
-        raise UnsupportedError(f"the length of a Fourier transform has the large factor {length}")
+def _by_product(parts: list[Tensor], length: Size, sign: int) -> Complex:
+    if not at_most(length, _LARGEST_PRIME):
+        varies = f"varies beyond {_LARGEST_PRIME}"
+        fault = f"has the large factor {length}" if isinstance(length, int) else varies
+        raise UnsupportedError(f"the length of a Fourier transform {fault}")
     roots = _roots(parts[0], (length, length), length, sign)
     blocks = [cat([roots.real, roots.imag]), cat([-roots.imag, roots.real])]
     # On the left, the table is not taken for a layer's weights, which may be quantised.
@@ -124,13 +126,14 @@ def _by_product(parts: list[Tensor], length: int, sign: int) -> Complex:
     return Complex(*views.split(product, [length, length], -2))
 
 
-def _roots(like: Tensor, shape: Shape, length: int, sign: int) -> Complex:
+def _roots(like: Tensor, shape: Shape, length: Size, sign: int) -> Complex:
     """`exp(sign * 2 * pi * i * j * k / length)` for each j and k."""
 
     def table(name: str, zero_at: int) -> Tensor:
         def element(j: Size, k: Size) -> Expr:
             steps = j * k % length
-            value = op(name, scalar(steps, float64) * (sign * 2 * math.pi / length))
+            turns = scalar(steps, float64) / scalar(length, float64)
+            value = op(name, turns * (sign * 2 * math.pi))
             return select(equal(steps * 4 % (2 * length), zero_at), 0, value)
 
         return like.map(shape, element)

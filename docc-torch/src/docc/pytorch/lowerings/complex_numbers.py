@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -18,7 +17,7 @@ from docc.ops.pointwise import converted
 from docc.pytorch.lowerings.table import Result, Site, arguments_of, aten, fitted, lower, overloads
 from docc.sdfg import Graph
 from docc.sdfg.dtypes import float32, float64
-from docc.sdfg.symbolic import Size
+from docc.sdfg.symbolic import Size, volume
 
 PARTS = {torch.complex64: float32, torch.complex128: float64}
 """The type of each complex type's parts."""
@@ -116,7 +115,8 @@ def _along(z: Complex, dims: Sequence[int], inverse: bool) -> Complex:
 
 def _normalised(x: Tensor, shape: Sequence[Any], dims: Sequence[int], mode: int) -> Tensor:
     """The modes divide by 1, by the root of the number of points, and by that number."""
-    return x * math.prod(shape[dim] for dim in dims) ** (-mode / 2) if mode else x
+    points = creation.full(x.graph, (), volume(shape[dim] for dim in dims), float64)
+    return x * converted(points ** (-mode / 2), x.dtype) if mode else x
 
 
 def _from_real(site: Site, x: Tensor, dims: Sequence[int], mode: int, _: bool) -> Complex:
