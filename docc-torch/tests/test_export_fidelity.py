@@ -74,6 +74,15 @@ def test_size_one_is_refused_only_where_a_module_computes_otherwise(exported, fu
     assert refused_shapes(run, function) == refused
 
 
+def test_questions_about_layout_leave_the_size_one_alone(exported):
+    def function(x):
+        image = x[:, None, None, :1].expand(-1, 4, 4, 3).contiguous().permute(0, 3, 1, 2)
+        return torch.conv2d(image, torch.ones(2, 3, 2, 2)).sum() + x[:1].expand_as(x).t().flatten()
+
+    run = exported(Forward(function), torch.zeros(4, 3), dynamic_shapes=[[Dim.DYNAMIC] * 2])
+    assert not refused_shapes(run, function)
+
+
 def test_size_one_with_control_flow(exported):
     def function(x):
         x = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))

@@ -31,8 +31,14 @@ def conditions(
     if model is None:
         return [*guards, *of_model, *size_one.of_program(program, sizes)]
     # Code often asks whether a size is 1 to no effect, as attention does before it masks.
-    guards += [guard for guard in of_model if not size_one.only_excludes_one(guard)]
+    guards += [_unless_one(guard) for guard in of_model if not size_one.only_excludes_one(guard)]
     return [*guards, *size_one.of_module(model, program, inputs, sizes, guards)]
+
+
+def _unless_one(guard: sympy.Basic) -> sympy.Basic:
+    """A reshape leaves guards such as `n * m != m`. The size 1 has a proof of its own."""
+    failing = (s for s in guard.free_symbols if guard.xreplace({s: sympy.S.One}) is sympy.false)
+    return sympy.Or(*(sympy.Eq(symbol, 1) for symbol in failing), guard)
 
 
 def _guards_of_model(

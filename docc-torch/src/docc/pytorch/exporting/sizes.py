@@ -30,9 +30,15 @@ class _Environment(ShapeEnv):
         self.branches: set[sympy.Basic] = set()
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
-        answer = super().evaluate_sym_node(sym_node, *args, **kwargs)
         callers = itertools.islice(traceback.walk_stack(sys._getframe()), 6)
-        if any(frame.f_code is torch.SymBool.__bool__.__code__ for frame, _ in callers):
+        is_branch = any(frame.f_code is torch.SymBool.__bool__.__code__ for frame, _ in callers)
+        asked = sym_node.expr
+        if not is_branch and isinstance(asked, sympy.Gt) and asked.lhs.is_Symbol and asked.rhs == 1:
+            # C++ asks this to tell channels-last strides. A guard would narrow the size's range.
+            with self.suppress_guards():
+                return super().evaluate_sym_node(sym_node, *args, **kwargs)
+        answer = super().evaluate_sym_node(sym_node, *args, **kwargs)
+        if is_branch:
             self.branches.add(sym_node.expr if answer else sympy.Not(sym_node.expr))
         return answer
 
