@@ -59,11 +59,14 @@ def test_histc(compiled):
 
 
 def test_non_maximum_suppression_exports_after_a_threshold(exported, ops):
+    batched_nms = ops.batched_nms
+
     class Head(torch.nn.Module):
         def forward(self, boxes, scores, labels):
             sure = scores > 0.3
             kept = ops.nms(boxes[sure], scores[sure], 0.4)
-            return boxes[sure][kept[:20]], ops.batched_nms(boxes, scores, labels, 0.2)
+            by_class = batched_nms(boxes[sure] - 20, scores[sure], labels[sure], 0.2)
+            return boxes[sure][kept[:20]], by_class
 
     torch.manual_seed(0)
     corners = torch.rand(90, 2) * 30
@@ -72,3 +75,14 @@ def test_non_maximum_suppression_exports_after_a_threshold(exported, ops):
     run = exported(Head(), (boxes, scores, labels))
     for given in [(boxes, scores), (boxes, scores * 0), (boxes[:1].expand(90, 4), scores)]:
         torch.testing.assert_close(tuple(run(*given, labels)), Head()(*given, labels))
+
+
+def test_many_boxes_are_suppressed_class_by_class(exported, ops):
+    class Head(torch.nn.Module):
+        def forward(self, boxes, scores, labels):
+            return ops.batched_nms(boxes, scores, labels, 0.3)
+
+    corners = torch.randint(-30, 5, (1200, 2)).float()
+    boxes = torch.cat([corners, corners + torch.randint(1, 12, (1200, 2))], 1)
+    inputs = boxes, torch.randperm(1200).float(), torch.randint(4, (1200,))
+    torch.testing.assert_close(exported(Head(), inputs)(*inputs), [Head()(*inputs)])

@@ -51,6 +51,22 @@ def test_masks_pick_rows_and_elements(tmp_path):
     assert run.output_shapes[0] == ("count0", 2)
 
 
+def test_masks_among_other_indices(tmp_path):
+    def function(x):
+        rows, cube, last = x[:, 0] > 0, x[:, :, None] * x[:, None], torch.tensor([-1])
+        two = torch.arange(4) % 2 == 0
+        columns, (y, z, w) = x[rows].argmax(1), (x.clone() for _ in range(3))
+        y[rows, columns] = 7.0
+        z[rows, last] += x[rows, 1]
+        w[:, two] = x[:, :2]
+        return (
+            *(x[rows, columns], cube[rows, :, last], cube[x > 0, torch.tensor([[0], [2]])]),
+            *(x[rows, last], x.index_put((rows, last), torch.tensor(2.0), True), y, z, w),
+        )
+
+    agrees(Forward(function), tmp_path, *inputs())
+
+
 def test_unique(tmp_path):
     def function(x):
         whole, asked = x.round(), {"return_inverse": True, "return_counts": True}

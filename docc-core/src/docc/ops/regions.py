@@ -16,7 +16,7 @@ from docc.ops.pointwise import convert
 from docc.ops.resampling import Taps, pixel_index
 from docc.ops.tensor import Scalar, Tensor
 from docc.sdfg.dtypes import boolean, float64, int64
-from docc.sdfg.scalar import Expr, cast, const, fresh_axes, index, lookup, op, reduce, select
+from docc.sdfg.scalar import Expr, cast, const, equal, fresh_axes, index, lookup, op, reduce, select
 from docc.sdfg.symbolic import Size
 
 _MOST_POINTS = 1 << 12
@@ -165,10 +165,10 @@ def deformed_conv(
     return views.reshape(product, (count, filters, *result)) + views.reshape(bias, (filters, 1, 1))
 
 
-def survivors(boxes: Tensor, threshold: float) -> Tensor:
-    """Whether each box of [n, 4] outlasts non-maximum suppression. The best comes first."""
+def survivors(boxes: Tensor, groups: Tensor, threshold: float) -> Tensor:
+    """Whether each box of [n, 4] outlasts suppression within its group. The best comes first."""
 
-    def step(best: Tensor, alive: Tensor, boxes: Tensor) -> list[Tensor]:
+    def step(best: Tensor, alive: Tensor, boxes: Tensor, groups: Tensor) -> list[Tensor]:
         i = lookup(best.at(), boxes.shape[0])
 
         def area(box: Size) -> Expr:
@@ -183,9 +183,10 @@ def survivors(boxes: Tensor, threshold: float) -> Tensor:
 
             shared = overlap(0) * overlap(1)
             is_close = cast(shared / (area(i) + area(j) - shared), float64) > threshold
-            return alive.at(j) & ~(alive.at(i) & is_close & (best.at() < index(j)))
+            is_rival = equal(groups.at(i), groups.at(j)) & (best.at() < index(j))
+            return alive.at(j) & ~(alive.at(i) & is_close & is_rival)
 
         return [alive.map(alive.shape, stays)]
 
     everyone = full(boxes.graph, boxes.shape[:1], True, boolean)
-    return repeat(boxes.shape[0], step, [everyone], [boxes])[0]
+    return repeat(boxes.shape[0], step, [everyone], [boxes, groups])[0]

@@ -78,7 +78,7 @@ def _advice(node: fx.Node, reason: str) -> str:
             "If this is dropout, call .eval() on the model. Else make the random numbers an input."
         )
     if _depends_on_data(node) or "depends on data" in reason:
-        return "Select with one mask, nonzero or unique. Or keep the shape fixed, with torch.where."
+        return "Select with masks, nonzero or unique. Or keep the shape fixed, with torch.where."
     if is_complex(node):
         return "Keep real and imaginary parts as two tensors, or do this outside the model."
     return (

@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 
 from docc.pytorch.lowerings import quantized, recurrence, resampling
 from docc.pytorch.lowerings.decomposition import decompositions
+from docc.pytorch.lowerings.detection import any_number_of_boxes
 
 _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 
@@ -21,7 +22,12 @@ _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 @contextmanager
 def whole_recurrence() -> Iterator[None]:
     """For the model's first tracing, in which an unrolled layer would fix the length."""
-    with _replacing(recurrence.COMPOSITES), counts_from_zero(), warnings.catch_warnings():
+    with (
+        _replacing(recurrence.COMPOSITES),
+        counts_from_zero(),
+        any_number_of_boxes(),
+        warnings.catch_warnings(),
+    ):
         # These layers list their own parameters anew, which PyTorch takes for a user's mistake.
         warnings.filterwarnings("ignore", r"The tensor attributes (\S+_flat_weights\S+ )+were")
         yield

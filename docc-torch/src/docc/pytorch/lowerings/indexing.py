@@ -21,10 +21,8 @@ from docc.ops import (
 )
 from docc.ops.pointwise import where
 from docc.ops.views import expand, narrow, reshape
-from docc.pytorch.lowerings.selecting import is_mask, joined_under, only_mask
+from docc.pytorch.lowerings.selecting import fills_a_mask, is_mask
 from docc.pytorch.lowerings.table import Lowered, Site, aten, common_type, direct, entries, lowers
-from docc.sdfg.measured import depends_on_data
-from docc.sdfg.scalar import equal
 
 _UPDATES = {
     **{"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "mean": "mean"},
@@ -118,17 +116,11 @@ def _index_put(
 ) -> Tensor:
     if not any(map(is_mask, indices)):
         return scattering.index_put(x, indices, values, accumulate)
-    start, mask = only_mask(indices)
-    # The masked dimensions become one, which must be a dimension that the values broadcast along.
+    if not fills_a_mask(x, indices, values):
+        raise UnsupportedError("how many elements a mask picks depends on data")
+    ((start, mask),) = [(dim, mask) for dim, mask in enumerate(indices) if mask is not None]
     trailing = x.rank - start - mask.rank
     shape = (1,) * (start + 1 + trailing - values.rank) + values.shape
-    if len(shape) == start + 1 + trailing and depends_on_data(count := shape[start]):
-        selecting.require(site.graph, equal(selecting.count_true(mask), count))
-        picked = [*[None] * start, selecting.places(mask, count)]
-        joined = scattering.index_put(joined_under(x, start, mask), picked, values, accumulate)
-        return reshape(joined, x.shape)
-    if len(shape) != start + 1 + trailing or shape[start] != 1:
-        raise UnsupportedError("how many elements a mask picks depends on data")
     values = reshape(values, (*shape[:start], *[1] * mask.rank, *shape[start + 1 :]))
     mask = reshape(mask, (*mask.shape, *[1] * trailing))
     return where(mask, x + values if accumulate else values, x, x.dtype)

@@ -3,56 +3,77 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from docc.errors import UnsupportedError
 from docc.ops import Tensor, creation, indexing, regions, scattering, selecting, sequences, views
 from docc.ops.promotion import broadcast_shapes
 from docc.pytorch.lowerings.table import Lowered
-from docc.sdfg.dtypes import boolean, uint8
-from docc.sdfg.symbolic import Size, volume
+from docc.sdfg import Shape
+from docc.sdfg.dtypes import boolean, int64, uint8
+from docc.sdfg.scalar import equal
+from docc.sdfg.symbolic import Size
 
 
 class Picking(NamedTuple):
-    """The extent `dim` of the first result is the number of true elements in `mask`."""
+    """The length of the first result is the number of true elements in `mask`."""
 
     mask: Tensor
     results: Callable[[Size], Lowered]
     """Takes that number."""
-    dim: int = 0
 
 
-def is_mask(indices: Tensor | None) -> bool:
+def is_mask(indices: Tensor | None) -> TypeGuard[Tensor]:
     return indices is not None and indices.dtype in (boolean, uint8)
 
 
-def only_mask(indices: Sequence[Tensor | None]) -> tuple[int, Tensor]:
-    """With the first dimension that it covers."""
-    (dim, mask), *others = [(dim, x) for dim, x in enumerate(indices) if x is not None]
-    if others:
-        raise UnsupportedError("a mask is mixed with other indices")
-    return dim, mask
+def selection_by(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Shape, int]:
+    """The shape of `x[indices]` if each mask picks one element, and the axis of those picks."""
+    one = creation.full(x.graph, [1], 0, int64)
+    selection = indexing.Selection.of(x, _spread(indices, lambda mask: [one] * mask.rank))
+    return selection.shape, selection.start + max(i.rank for i in selection.indices.values()) - 1
 
 
-def joined_under(x: Tensor, dim: int, mask: Tensor) -> Tensor:
-    """With the dimensions that the mask covers as one."""
-    return views.reshape(x, (*x.shape[:dim], volume(mask.shape), *x.shape[dim + mask.rank :]))
+def values_given(x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Size:
+    """For how many picks `x[indices] = values` has values. One serves any number."""
+    shape, dim = selection_by(x, indices)
+    return values.shape[dim - len(shape)] if len(shape) - dim <= values.rank else 1
 
 
-def _by_mask(x: Tensor, dim: int, mask: Tensor) -> Picking:
+def fills_a_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> bool:
+    """Whether `x[indices] = values` has one index, a mask, and needs no count of its picks."""
+    alone = sum(index is not None for index in indices) == 1
+    fits = values.rank <= len(selection_by(x, indices)[0])
+    return alone and fits and values_given(x, indices, values) == 1
+
+
+def without_masks(indices: Sequence[Tensor | None], count: Size) -> list[Tensor | None]:
+    """With the coordinates of each mask's true elements. The call fails unless it has `count`."""
+
+    def coordinates(mask: Tensor) -> list[Tensor]:
+        selecting.require(mask.graph, equal(selecting.count_true(mask), count))
+        rows = scattering.nonzero(mask, count)
+        return [views.select(rows, 1, dim) for dim in range(mask.rank)]
+
+    return _spread(indices, coordinates)
+
+
+def _spread(
+    indices: Sequence[Tensor | None], replace: Callable[[Tensor], list[Tensor]]
+) -> list[Tensor | None]:
+    return [y for x in indices for y in (replace(x) if is_mask(x) else [x])]
+
+
+def _by_mask(x: Tensor, mask: Tensor) -> Picking:
     def picked(count: Size) -> Tensor:
-        return indexing.index_select(joined_under(x, dim, mask), dim, selecting.places(mask, count))
+        return indexing.index_select(selecting.flat(x), 0, selecting.places(mask, count))
 
-    return Picking(mask, picked, dim)
-
-
-def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Picking | None:
-    return _by_mask(x, *only_mask(indices)) if any(map(is_mask, indices)) else None
+    return Picking(mask, picked)
 
 
 def _masked_select(x: Tensor, mask: Tensor) -> Picking:
     shape = broadcast_shapes(x.shape, mask.shape)
-    return _by_mask(views.expand(x, shape), 0, views.expand(mask, shape))
+    return _by_mask(views.expand(x, shape), views.expand(mask, shape))
 
 
 def _runs(x: Tensor, order: Tensor | None, asked: Sequence[bool]) -> Picking:
@@ -80,18 +101,20 @@ def _unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: int | None)
     return _runs(x, None, (inverse, counts))
 
 
-def _nms(boxes: Tensor, scores: Tensor, threshold: float) -> Picking:
+def _nms(boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None = None) -> Picking:
     order = sequences.argsort(scores, descending=True)
-    return _by_mask(order, 0, regions.survivors(indexing.index_select(boxes, 0, order), threshold))
+    groups = creation.full(boxes.graph, scores.shape, 0, int64) if groups is None else groups
+    boxes, groups = (indexing.index_select(x, 0, order) for x in (boxes, groups))
+    return _by_mask(order, regions.survivors(boxes, groups, threshold))
 
 
-PICKINGS: dict[str, Callable[..., Picking | None]] = {
+PICKINGS: dict[str, Callable[..., Picking]] = {
     "aten::nonzero": lambda x: Picking(x, lambda count: scattering.nonzero(x, count)),
     "aten::masked_select": _masked_select,
-    "aten::index.Tensor": _index,
     "aten::_unique2": _unique,
     "aten::unique_consecutive": _unique_consecutive,
     "torchvision::nms": _nms,
+    "docc::nms_in_groups": _nms,
 }
 """By the operator's name. Each takes the arguments of its schema."""
 

@@ -16,9 +16,18 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from docc.ops import selecting
+from docc.ops import Tensor, indexing, scattering, selecting
 from docc.ops.views import slice_bounds
-from docc.pytorch.lowerings.selecting import GROUPED_PRODUCTS, PICKINGS, grouped_product
+from docc.pytorch.lowerings.selecting import (
+    GROUPED_PRODUCTS,
+    PICKINGS,
+    fills_a_mask,
+    grouped_product,
+    is_mask,
+    selection_by,
+    values_given,
+    without_masks,
+)
 from docc.pytorch.lowerings.table import Lowered, arguments_of
 from docc.pytorch.translate.sizes import Sizes
 from docc.sdfg import Graph
@@ -39,10 +48,16 @@ def lower_by_data(
     arguments = arguments_of(op, args, kwargs)
     if op.name() in GROUPED_PRODUCTS:
         return grouped_product(partial(sizes.measured, None), *arguments)
-    if op.name() in PICKINGS and (picking := PICKINGS[op.name()](*arguments)):
-        extent, mask = tree_leaves(result)[0].shape[picking.dim], picking.mask
-        settle(graph, sizes, extent, selecting.count_true(mask), upper_bound(volume(mask.shape)))
-        return picking.results(sizes.size(extent))
+    if op.name() in PICKINGS:
+        picking = PICKINGS[op.name()](*arguments)
+        return picking.results(_count(graph, sizes, picking.mask, tree_leaves(result)[0].shape[0]))
+    if op is torch.ops.aten.index.Tensor and any(map(is_mask, args[1])):
+        x, indices = arguments
+        extent = result.shape[selection_by(x, indices)[1]]
+        count = _count(graph, sizes, next(filter(is_mask, indices)), extent)
+        return indexing.index_by(x, without_masks(indices, count))
+    if op is torch.ops.aten.index_put.default and any(map(is_mask, args[1])):
+        return _put_by_masks(graph, sizes, *arguments)
     if op is torch.ops.aten.slice.Tensor:
         x, dim, *bounds = arguments
         extent, length = result.shape[dim], slice_bounds(x.shape[dim], *bounds)[1]
@@ -51,6 +66,31 @@ def lower_by_data(
         elif depends_on_data(length):
             settle(graph, sizes, extent, index(length), None)
     return None
+
+
+def _count(graph: Graph, sizes: Sizes, mask: Tensor, extent: Any) -> Size:
+    """Of the mask's true elements, which PyTorch calls `extent`."""
+    settle(graph, sizes, extent, selecting.count_true(mask), upper_bound(volume(mask.shape)))
+    return sizes.size(extent)
+
+
+def _put_by_masks(
+    graph: Graph,
+    sizes: Sizes,
+    x: Tensor,
+    indices: Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool,
+) -> Tensor | None:
+    if fills_a_mask(x, indices, values):
+        return None
+    shape, dim = selection_by(x, indices)
+    count = values_given(x, indices, values) if shape[dim] == 1 else shape[dim]
+    if count == 1:
+        mask = next(filter(is_mask, indices))
+        count = sizes.measured(None, upper_bound(volume(mask.shape)))
+        selecting.measure(graph, {count: selecting.count_true(mask)})
+    return scattering.index_put(x, without_masks(indices, count), values, accumulate)
 
 
 def settle(graph: Graph, sizes: Sizes, size: Any, value: Expr, most: Size | None) -> None:
