@@ -84,3 +84,24 @@ def test_bert_with_dynamic_batch_and_length(check):
     for batch, length in [(1, 1), (1, 128), (3, 17)]:
         given = inputs(batch, length)
         check(folder, given.values(), model(**given).to_tuple())
+
+
+SIDES = ({2: Dim("height", min=64, max=2048), 3: Dim("width", min=64, max=2048)},)
+
+
+def test_dinov2_at_the_size_for_which_it_has_a_branch(check):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_ratio": 1}
+    model = transformers.Dinov2Model(transformers.Dinov2Config(image_size=518, **sizes)).eval()
+    folder = docc.pytorch.export(model, torch.randn(1, 3, 224, 280), "model", None, SIDES)
+    for size in [(518, 518), (518, 520), (64, 300)]:
+        image = torch.randn(1, 3, *size)
+        check(folder, [image], model(image).to_tuple())
+
+
+def test_torchvisions_resize_in_either_orientation(check):
+    steps = torchvision.transforms.Resize(256), torchvision.transforms.CenterCrop(224)
+    model = torch.nn.Sequential(*steps, torch.nn.Conv2d(3, 4, 16, 16))
+    folder = docc.pytorch.export(model, torch.rand(1, 3, 300, 400), "model", None, SIDES)
+    for size in [(481, 640), (333, 100), (256, 301), (303, 256), (90, 90)]:
+        photo = torch.rand(1, 3, *size)
+        check(folder, [photo], [model(photo)])

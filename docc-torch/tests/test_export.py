@@ -143,15 +143,11 @@ def test_derived_sizes_and_those_that_need_floats(exported):
             run(torch.randn(length))
 
 
-@pytest.mark.parametrize("saved", [False, True])
-def test_a_branch_on_a_size_becomes_a_condition(exported, tmp_path, saved):
+def test_a_branch_in_a_saved_program_becomes_a_condition(exported, tmp_path):
     model, x = Forward(lambda x: x + 1 if x.shape[0] % 3 == 1 else x - 1), torch.randn(4)
-    if saved:
-        program = torch.export.export(model, (x,), dynamic_shapes=({0: Dim.AUTO},))
-        torch.export.save(program, tmp_path / "model.pt2")
-        run = exported(torch.export.load(tmp_path / "model.pt2"), None)
-    else:
-        run = exported(model, x, dynamic_shapes=({0: Dim.AUTO},))
+    program = torch.export.export(model, (x,), dynamic_shapes=({0: Dim.AUTO},))
+    torch.export.save(program, tmp_path / "model.pt2")
+    run = exported(torch.export.load(tmp_path / "model.pt2"), None)
     assert_matches(run, model, torch.randn(7))
     with pytest.raises(InputError, match="x_dim0 % 3 == 1, but got x_dim0 = 5"):
         run(torch.randn(5))

@@ -43,20 +43,20 @@ def refused_shapes(run, model):
     return refused
 
 
-ONE_ROW, BOTH = {(1, 1), (1, 6)}, {(1, 1)}
+ONE_ROW = {(1, 1), (1, 6)}
 
 
 @pytest.mark.parametrize(
     ("function", "refused"),
     [
-        (lambda x: x * 2 if x.shape[0] == 1 else x * 3, ONE_ROW),
-        (lambda x: x * 3 if x.shape[0] > 1 else x + 3, ONE_ROW),
-        (lambda x: x * 2 if x.shape[0] == 1 and x.shape[1] == 1 else x * 3, BOTH),
-        (lambda x: x * 2 if x.numel() == 1 else x * 3, BOTH),
-        (lambda x: x * torch.tensor([2.0 if x.shape[0] == 1 else 3.0]), ONE_ROW),
-        (lambda x: x.clamp(max=1e6) if x.shape[0] == 1 else x.clamp(max=1e7), ONE_ROW),
+        (lambda x: x * 2 if x.shape[0] == 1 else x * 3, set()),
+        (lambda x: x * 3 if x.shape[0] > 1 else x + 3, set()),
+        (lambda x: x * 2 if x.shape[0] == 1 and x.shape[1] == 1 else x * 3, set()),
+        (lambda x: x * 2 if x.numel() == 1 else x * 3, set()),
+        (lambda x: x * torch.tensor([2.0 if x.shape[0] == 1 else 3.0]), set()),
+        (lambda x: x.clamp(max=0.1) if x.shape[0] == 1 else x.clamp(max=0.2), set()),
         (lambda x: x.squeeze(0) * 2, ONE_ROW),
-        (lambda x: x * x.squeeze(0).ndim, ONE_ROW),
+        (lambda x: x * x.squeeze(0).ndim, set()),
         (lambda x: x * (3 if x.shape[0] == 1 else 1 + 2), set()),
         pytest.param(
             lambda x: x[:2].sum(0) + x.mean(0),
@@ -68,7 +68,7 @@ ONE_ROW, BOTH = {(1, 1), (1, 6)}, {(1, 1)}
         (lambda x: x.t().contiguous().view(-1) * x.shape[0], set()),
     ],
 )
-def test_size_one_is_refused_only_where_a_module_computes_otherwise(exported, function, refused):
+def test_size_one_runs_unless_an_output_changes_its_rank(exported, function, refused):
     # On zeros, most of these branches agree.
     run = exported(Forward(function), torch.zeros(4, 3), dynamic_shapes=SIZES)
     assert refused_shapes(run, function) == refused
@@ -101,7 +101,7 @@ def test_a_decomposition_with_a_case_for_size_one(exported):
         )
         model = Forward(torch.ops.fidelity.scale)
         run = exported(model, torch.zeros(4, 3), dynamic_shapes=SIZES)
-        assert refused_shapes(run, model) == ONE_ROW
+        assert not refused_shapes(run, model)
 
 
 def saved(model, example, shapes, tmp_path):

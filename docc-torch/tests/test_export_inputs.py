@@ -56,13 +56,13 @@ def joined(x, past):
 @pytest.mark.parametrize(
     ("function", "refused"),
     [
-        (lambda x, past: joined(x, past) * (2 if past.shape[2] else 3), {(1, 0), (5, 0)}),
-        (lambda x, past: joined(x, past) * (3 if past.shape[2] + x.shape[2] > 1 else 2), {(1, 0)}),
+        (lambda x, past: joined(x, past) * (2 if past.shape[2] else 3), set()),
+        (lambda x, past: joined(x, past) * (3 if past.shape[2] + x.shape[2] > 1 else 2), set()),
         (lambda x, past: joined(x, past) + past.mean(), {(1, 0), (5, 0)}),
         (lambda x, past: joined(x, past) + 4 // past.shape[2], {(1, 0), (5, 0)}),
     ],
 )
-def test_size_zero_is_refused_where_it_is_not_proven(exported, function, refused):
+def test_size_zero_is_right_or_refused(exported, function, refused):
     lengths = {2: Dim("new", min=1)}, LENGTHS[1]
     run = exported(Forward(function), (tokens(3), tokens(4)), dynamic_shapes=lengths)
     for new, past in itertools.product((1, 5), (0, 1, 9)):

@@ -74,6 +74,8 @@ def _inspect(arguments: Namespace) -> None:
                 _show(f"{kind:9} {spec['name']}: {spec_text(spec)}")
         if entry["conditions"]:
             _show(f"requires  {', '.join(entry['conditions'])}")
+        for conditions in entry.get("paths", ()):
+            _show(f"path      {', '.join(conditions)}")
     if settings := manifest.get("generator"):
         _show(f"generator {settings['max_length']} tokens, stops at {settings['stop_tokens']}")
     for extra in manifest.get("extra_files", ()):

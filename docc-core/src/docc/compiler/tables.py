@@ -20,6 +20,8 @@ from docc.sdfg.measured import Measured
 from docc.sdfg.scalar import Expr, cast, index, op
 from docc.sdfg.symbolic import Size, Symbol, hint
 
+_OTHERS = ", or those of another path"
+
 
 def write_tables(model: Model, description: Mapping[str, Any], packing: str) -> str:
     """`model` has been through all passes."""
@@ -32,21 +34,26 @@ def write_tables(model: Model, description: Mapping[str, Any], packing: str) -> 
         if weight not in state
     ]
     read_by_run = {weight for weight, _, is_read in uses if is_read}
-    faces = [
-        _row(
+    described = entries_of(description)
+    faces = {
+        entry["name"]: _row(
             _string(description["model_id"]),
             *map(len, (entry["inputs"], entry["outputs"], model.weights)),
             *map(_specs, (entry["inputs"], entry["outputs"])),
             "params",
         )
-        for entry in entries_of(description)
-    ]
+        for entry in described
+    }
+    conditions = {entry["name"]: entry["conditions"] for entry in described}
     solvers = [_Solver(entry, f"solve_{n}") for n, entry in enumerate(model.entries)]
-    entries = [_entry(model, n, face, solvers[n]) for n, face in enumerate(faces)]
+    entries = [
+        _entry(model, n, faces[entry.name], conditions[entry.name], solvers[n])
+        for n, entry in enumerate(model.entries)
+    ]
     named = *model.weights, *model.originals
     specs = *description["params"], *description["originals"]
     fields = {
-        "interface": faces[0],
+        "interface": faces[model.entries[0].name],
         "packing": _string(packing),
         "params": _array(
             "param_traits",
@@ -65,8 +72,9 @@ def write_tables(model: Model, description: Mapping[str, Any], packing: str) -> 
         "buffer_count": slots.count,
         "size_count": len(model.symbols),
         "output_count": sum(len(entry.outputs) for entry in model.entries),
-        "entry_count": len(entries),
-        "entries": _array("entry_tables", entries),
+        "paths": _array("entry_tables", entries),
+        "entry_count": len(model.paths),
+        "first_paths": _array("int32_t", (numbers[0] for numbers in model.paths.values())),
         **_counted(
             "name",
             "param_name",
@@ -94,7 +102,8 @@ def _rounding(model: Model, weight: int) -> tuple[int, str]:
     return len(rounding.sources), _array("param_binding", rows)
 
 
-def _entry(model: Model, number: int, face: str, solver: _Solver) -> str:
+def _entry(model: Model, number: int, face: str, common: Sequence[str], solver: _Solver) -> str:
+    """`common` has the conditions of all paths of its name."""
     entry, slots = model.entries[number], model.slots.of[number]
 
     def bindings(named: Iterable[tuple[str, Container]]) -> str:
@@ -116,10 +125,11 @@ def _entry(model: Model, number: int, face: str, solver: _Solver) -> str:
     dimensions = [
         _row(_string(d.name), d.input, solver.value(s)) for s, d in entry.dimensions.items()
     ]
+    texts = {x: text_of(entry, x) for x in entry.requirements}
     conditions = [
         _row(_string(entry.refusals.get(x) or usual), solver.value(x))
-        for x in entry.requirements
-        for usual in [f"expected input shapes with {text_of(entry, x)}"]
+        for x, text in sorted(texts.items(), key=lambda item: item[1] not in common)
+        for usual in [f"expected input shapes with {text}" + _OTHERS * (text not in common)]
     ]
     vocabularies = [_row(*pair) for pair in entry.vocabularies.items()]
     measured = [
@@ -132,6 +142,7 @@ def _entry(model: Model, number: int, face: str, solver: _Solver) -> str:
     return _fields(
         {
             "described": _row(_string(entry.name), int(entry.by_name_only), face),
+            "next_path": next((n for n in model.paths[entry.name] if n > number), 0),
             "solve": solver.name,
             "inputs": bindings(entry.inputs),
             "outputs": bindings(entry.outputs),

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from docc.model.model import Entry, Model, Weight
 from docc.runtime.manifest import identify, identify_entries
-from docc.sdfg import Container
 from docc.sdfg.formulas import spelt
 from docc.sdfg.measured import Measured
 from docc.sdfg.scalar import Expr
@@ -23,7 +22,8 @@ def text_of(entry: Entry, formula: Size | Expr) -> str:
 
 
 def describe(model: Model) -> dict[str, Any]:
-    first, *others = map(_entry, model.entries)
+    methods = ([model.entries[number] for number in numbers] for numbers in model.paths.values())
+    first, *others = map(_method, methods)
     graph = repr((model.entries, first, others, model.originals, model.rounders, model.roundings))
     description = {
         "graph": hashlib.sha256(graph.encode()).hexdigest()[:32],
@@ -44,25 +44,52 @@ def _weight(weight: Weight) -> dict[str, Any]:
     return {"name": name, "dtype": weight.dtype.name, "shape": [*weight.shape], "aliases": aliases}
 
 
-def _entry(entry: Entry) -> dict[str, Any]:
-    def specs(named: Sequence[tuple[str, Container]]) -> list[dict[str, Any]]:
-        return [
-            {
-                "name": name,
-                "dtype": container.dtype.name,
-                "shape": [n if isinstance(n, int) else text_of(entry, n) for n in container.shape],
-            }
-            for name, container in named
-        ]
+def _method(paths: Sequence[Entry]) -> dict[str, Any]:
+    first = paths[0]
 
-    examples = [list(map(hint, container.shape)) for _, container in entry.inputs]
+    def extents(side: str, position: int) -> Iterable[dict[int | str, None]]:
+        """For each axis of an input or an output, what it is on the different paths."""
+        shapes = (
+            [n if isinstance(n, int) else text_of(path, n) for n in container.shape]
+            for path in paths
+            for _, container in [getattr(path, side)[position]]
+        )
+        return map(dict.fromkeys, zip(*shapes, strict=True))
+
+    # The first path is the most general. Others may have a number, or another size that is equal.
+    inputs = [
+        {
+            "name": name,
+            "dtype": container.dtype.name,
+            "shape": [
+                next((x for x in each if isinstance(x, str)), None) or _either(each)
+                for each in extents("inputs", position)
+            ],
+            "example_shape": list(map(hint, container.shape)),
+        }
+        for position, (name, container) in enumerate(first.inputs)
+    ]
+    outputs = [
+        {
+            "name": name,
+            "dtype": c.dtype.name,
+            "shape": [*map(_either, extents("outputs", position))],
+        }
+        for position, (name, c) in enumerate(first.outputs)
+    ]
+    needs = [[*dict.fromkeys(text_of(path, x) for x in path.requirements)] for path in paths]
+    common = [text for text in needs[0] if all(text in own for own in needs)]
+    rests = [[text for text in own if text not in common] for own in needs]
     return {
-        "name": entry.name,
-        "by_name_only": entry.by_name_only,
-        "inputs": [
-            {**spec, "example_shape": shape}
-            for spec, shape in zip(specs(entry.inputs), examples, strict=True)
-        ],
-        "outputs": specs(entry.outputs),
-        "conditions": list(dict.fromkeys(text_of(entry, x) for x in entry.requirements)),
+        "name": first.name,
+        "by_name_only": first.by_name_only,
+        "inputs": inputs,
+        "outputs": outputs,
+        "conditions": common,
+        **({"paths": rests} if len(paths) > 1 else {}),
     }
+
+
+def _either(choices: Iterable[int | str]) -> int | str:
+    first, *others = choices
+    return " or ".join(map(str, (first, *others))) if others else first

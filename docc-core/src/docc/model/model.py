@@ -5,6 +5,9 @@
     Entry  = name, sdfg, inputs, outputs,         one method
              weights, dimensions, conditions
 
+Entries of one name are the paths of a method that branches on sizes. Their inputs and outputs have
+the same names, types and ranks. A call takes the first path that its shapes fit.
+
 A weight for which some entry has an output is state. Each session owns a copy of it, which starts
 from the weight's value. State may also grow: it starts with no rows, an entry gives it back with
 more, and how many a session has is one of that entry's dimensions.
@@ -132,7 +135,7 @@ class Model:
     """By the number of the weight."""
 
     def __post_init__(self) -> None:
-        _check_names("entry", [(entry.name, ()) for entry in self.entries])
+        _check_names("entry", [(name, ()) for name in self.paths])
         weights = *self.weights, *self.originals
         _check_names("weight", [(name, w.shape) for w in weights for name in w.names])
         for entry in self.entries:
@@ -148,6 +151,14 @@ class Model:
     @property
     def name(self) -> str:
         return self.entries[0].sdfg.name
+
+    @cached_property
+    def paths(self) -> dict[str, list[int]]:
+        """The positions of the entries of each name."""
+        found: dict[str, list[int]] = {}
+        for number, entry in enumerate(self.entries):
+            found.setdefault(entry.name, []).append(number)
+        return found
 
     @cached_property
     def symbols(self) -> tuple[Symbol, ...]:

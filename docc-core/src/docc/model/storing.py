@@ -33,7 +33,7 @@ def with_rounded_weights(model: Model, keeps_floats: bool) -> Model:
     fixed = {n for n, w in weights if w.optional or (keeps_floats and w.dtype.is_float)}
     cuts, kept = _cuts(model, fixed | model.state)
     pairs = list(zip(model.entries, cuts, strict=True))
-    originals = {n for entry, cut in pairs for n in _weights_behind(entry, cut)} - fixed
+    originals = {n for entry, cut in pairs for n in weights_behind(entry, cut)} - fixed
     read = {e.weights.get(x) for e in model.entries for node in e.sdfg.body for x in node.reads}
     unread = set(range(len(model.weights))) - read - model.state
 
@@ -78,7 +78,7 @@ def _cut(sdfg: SDFG, kept: set[str]) -> tuple[set[str], set[str]]:
     return stored, needed
 
 
-def _weights_behind(entry: Entry, names: Iterable[str]) -> set[int]:
+def weights_behind(entry: Entry, names: Iterable[str]) -> set[int]:
     usage = Usage(entry.sdfg)
     return {entry.weights[c.name] for name in names for c in producer_of(usage, name).inputs}
 

@@ -60,7 +60,7 @@ def with_statistics(sdfg: SDFG) -> tuple[SDFG, list[Container]]:
     """With more outputs for each operand that layers round: the fields of its `Statistics`."""
     graph, outputs = Graph.refilling(sdfg), []
     graph.body += sdfg.body
-    for (x, axis), users in _operands(sdfg).items():
+    for (x, axis), users in layer_inputs(sdfg).items():
         wide = cast(x.value, float64)
         terms = [("min", wide), ("max", wide), ("add", const(1, float64)), ("add", wide)]
         fields = [_by_channel(name, Field(x.axes, term), axis) for name, term in terms]
@@ -83,7 +83,7 @@ class Setting:
 def calibrate(sdfg: SDFG, measured: Sequence[Statistics]) -> tuple[SDFG, list[Setting]]:
     """`measured` is in the order of `with_statistics`."""
     graph, settings = Graph.refilling(sdfg), []
-    pairs = list(zip(_operands(sdfg).values(), measured, strict=True))
+    pairs = list(zip(layer_inputs(sdfg).values(), measured, strict=True))
     matrices = [x for (node, *_), x in pairs if not isinstance(node.operation, Conv)]
     by_row = any(_error_of_fixed_steps(_centred(x)[0]) > _MOST_FOR_MATRICES for x in matrices)
 
@@ -192,7 +192,7 @@ def _factors(x: Statistics) -> Array:
     return factors
 
 
-def _operands(sdfg: SDFG) -> dict[tuple[Field, int], list[Library]]:
+def layer_inputs(sdfg: SDFG) -> dict[tuple[Field, int], list[Library]]:
     """Each input of layers, with the axis of its channels, and those layers."""
     found: dict[tuple[Field, int], list[Library]] = {}
     for _, node in layers(sdfg):

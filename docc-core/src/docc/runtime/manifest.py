@@ -77,7 +77,7 @@ def identify(manifest: Manifest, keys: Sequence[str] = _IDENTIFYING) -> str:
 
 def identify_entries(manifest: Manifest) -> str | None:
     """The id of the keys that docc 0.1 does not know, and so leaves out of the model's id."""
-    keys = "name", "by_name_only", "more_entries"
+    keys = "name", "by_name_only", "more_entries", "paths"
     return identify(manifest, keys) if manifest.keys() & keys else None
 
 

@@ -26,7 +26,7 @@ from docc.sdfg.nodes import (
     Node,
 )
 from docc.sdfg.primitives import FAULTING, PRIMITIVES, Array, convert
-from docc.sdfg.scalar import Const, Index, Lookup, Memlet, Op, Reduce
+from docc.sdfg.scalar import Const, Expr, Index, Lookup, Memlet, Op, Reduce
 from docc.sdfg.symbolic import Axis, Sym, Symbol, evaluate
 
 Externs = Callable[[int, list[Array]], Sequence[Array]]
@@ -59,6 +59,12 @@ def interpret(
         for node in sdfg.body:
             machine.run(node)
     return [machine.array(container.name) for container in sdfg.outputs]
+
+
+def value_of(formula: Expr, sizes: Mapping[Symbol, Array]) -> Array:
+    """Of an expression that reads no container, for many values of its symbols at once."""
+    with np.errstate(all="ignore"):
+        return np.asarray(_Scope(_Machine(Graph(""), {}, None), dict(sizes), ()).value(formula))
 
 
 class _Machine:

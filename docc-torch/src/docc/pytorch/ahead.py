@@ -1,4 +1,4 @@
-"""`docc.pytorch.compile`: one graph that is made ahead of time, and called without Dynamo."""
+"""`docc.pytorch.compile`: graphs that are made ahead of time, and called without Dynamo."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from docc.model.description import describe
 from docc.pytorch.capture.compiled_modules import original
 from docc.pytorch.capture.overlap import share_memory
 from docc.pytorch.capture.tracing import devices_of
-from docc.pytorch.options import read_options
+from docc.pytorch.options import Settings, read_options
 from docc.pytorch.run.devices import following_flags, target_and_device
 from docc.pytorch.run.loading import load, require_allowed_fallbacks
 from docc.pytorch.translate.excluding import excluding, matching
@@ -46,48 +46,64 @@ def compile(
     `torch.compile`. The function reads and changes the model's own parameters and buffers. All else
     about the model, such as its modules and its mode, is as it was at this call.
     """
-    from docc.pytorch.exporting.assembling import checking_entry, import_method
     from docc.pytorch.exporting.methods import trace_module
     from docc.pytorch.exporting.obstacles import refuse
 
-    started, settings, launchers = time.perf_counter(), read_options(options), list[Launcher]()
-    compiler_options, name = settings.for_compiler(), type(original(model)).__name__
+    started, settings, inner = time.perf_counter(), read_options(options), original(model)
     if settings.target is not None:
         plugins.find_target(settings.target)  # A wrong name should not wait for tracing.
+    with torch.no_grad(), progress(f"compiling {type(inner).__name__}", "tracing"):
+        methods = trace_module(model, "forward", example_inputs, {}, dynamic_shapes, True)
+        refuse(x for method in methods for x in method.obstacles)
+        paths = [_compiled(inner, method, settings, started) for method in methods]
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        for path in paths:
+            try:
+                given = path.inputs.read(args, kwargs)
+                break
+            except InputError:
+                continue
+        else:
+            paths[0].inputs.read(args, kwargs)  # The most general tells what is wrong.
+        return path.run(*given)
+
+    return function
+
+
+def _compiled(model: torch.nn.Module, method: Method, settings: Settings, started: float) -> _Path:
+    from docc.pytorch.exporting.assembling import checking_entry, import_method
 
     def runner_for(target: plugins.Target) -> Boxed:
-        compiled = compiler.compile_model(described, target, compiler_options, describe(described))
-        runner, launcher = load(name, imported, compiled, device, settings, started)
+        options = settings.for_compiler()
+        compiled = compiler.compile_model(described, target, options, describe(described))
+        runner, launcher = load(type(model).__name__, imported, compiled, device, settings, started)
         launchers.append(launcher)
         return torch.no_grad()(runner.__call__) if imported.fallbacks else runner
 
-    with torch.no_grad(), progress(f"compiling {name}", "tracing"):
-        method = trace_module(model, "forward", example_inputs, {}, dynamic_shapes, True)
-        refuse(method.obstacles)
-        imported = import_method(method, set(method.changed), standalone=False)
-        weights = enumerate(method.weights, len(method.inputs))
-        names = {name: position for position, source in weights for name in source.names}
-        imported = excluding(imported, matching(settings.exclude, names))
-        require_allowed_fallbacks(imported, settings)
-        described = Model([checking_entry("forward", method, imported)])
-        target, device = target_and_device(settings.target, devices_of(method.aten))
-        run = following_flags(runner_for, target, device)
-    return _Function(original(model), method, run, launchers[0])
+    imported, launchers = import_method(method, set(method.changed), False), list[Launcher]()
+    weights = enumerate(method.weights, len(method.inputs))
+    names = {name: position for position, source in weights for name in source.names}
+    imported = excluding(imported, matching(settings.exclude, names))
+    require_allowed_fallbacks(imported, settings)
+    described = Model([checking_entry("forward", method, imported)])
+    target, device = target_and_device(settings.target, devices_of(method.aten))
+    run = following_flags(runner_for, target, device)
+    return _Path(model, method, run, launchers[0])
 
 
-class _Function:
+class _Path:
     def __init__(
         self, model: torch.nn.Module, method: Method, run: Boxed, launcher: Launcher
     ) -> None:
         self._run, self._changed, self._results = run, method.changed, method.results
-        self._inputs, self._weights = _Inputs(method, launcher), _CurrentWeights(model, method)
+        self.inputs, self._weights = _Inputs(method, launcher), _CurrentWeights(model, method)
         self._structure = method.program.call_spec.out_spec
         self._is_one_tensor = self._structure.is_leaf() and issubclass(
             self._results[0], torch.Tensor
         )
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs, dimensions = self._inputs.read(args, kwargs)
+    def run(self, inputs: Sequence[Any], dimensions: Sequence[int]) -> Any:
         weights = self._weights.read()
         if self._changed:
             _refuse_overlap(inputs, [weights[position] for position in self._changed])

@@ -16,9 +16,13 @@ typedef struct {
   double *values; /* What the entry's `solve` gives. */
 } frame;
 
+static const entry_tables *first_path(int64_t entry) {
+  return &docc_model.paths[docc_model.first_paths[entry]];
+}
+
 static const docc_entry *entry_at(int64_t position) {
   bool exists = position >= 0 && position < docc_model.entry_count;
-  return exists ? &docc_model.entries[position].described : NULL;
+  return exists ? &first_path(position)->described : NULL;
 }
 
 static docc_status check_request(const docc_request *request, docc_error *error) {
@@ -194,17 +198,30 @@ static docc_status run_with_state(frame *it, int64_t *sizes, docc_error *error) 
   return status;
 }
 
+/* The first that the shapes fit. Failing that, the entry's first, which will tell what is wrong.
+   No entry with growing state has several. */
+static const entry_tables *choose_path(const frame *it, int64_t *sizes) {
+  const entry_tables *first = first_path(it->request->entry), *path = first;
+  for (; first->next_path; path = &docc_model.paths[path->next_path]) {
+    double values[path->value_count + 1];
+    if (!solve(path, it->request->inputs, 0, values, sizes, it->outputs, NULL)) return path;
+    if (!path->next_path) break;
+  }
+  return first;
+}
+
 static docc_status execute(frame *it, docc_error *error) {
   const docc_request *request = it->request;
   TRY(check_request(request, error));
-  it->entry = &docc_model.entries[request->entry];
 
   size_t words = docc_model.buffer_count + docc_model.size_count;
   it->outputs = calloc(1, request->output_count * sizeof(docc_tensor) + 8 * words + 1);
   if (!it->outputs) return no_memory(8 * words, "cpu", error);
   void **buffers = (void **)(it->outputs + request->output_count);
   int64_t *sizes = (int64_t *)(buffers + docc_model.buffer_count);
-  it->call = (docc_call){buffers, sizes, .threads = threads_of(it->session, 0), .entry = request->entry};
+  it->entry = choose_path(it, sizes);
+  it->call = (docc_call){buffers, sizes, .threads = threads_of(it->session, 0),
+                         .entry = it->entry - docc_model.paths};
 
   docc_status status = (it->entry->state_count ? run_with_state : bind_and_run)(it, sizes, error);
   for (int64_t o = 0; !it->addresses && o < request->output_count; o++) {

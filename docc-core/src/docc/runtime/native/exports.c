@@ -72,8 +72,8 @@ DOCC_EXPORT docc_status docc_pack(docc_instance *self, const docc_call *settings
 DOCC_EXPORT docc_status docc_check_shapes(const docc_tensor *inputs, docc_error *error) {
   docc_tensor outputs[docc_model.interface.output_count + 1];
   int64_t sizes[docc_model.size_count + 1];
-  double values[docc_model.entries->value_count + 1];
-  return solve(docc_model.entries, inputs, 0, values, sizes, outputs, error);
+  double values[docc_model.paths->value_count + 1];
+  return solve(docc_model.paths, inputs, 0, values, sizes, outputs, error);
 }
 
 DOCC_EXPORT docc_status docc_allocate(docc_instance *self, int64_t bytes, docc_tensor *made,

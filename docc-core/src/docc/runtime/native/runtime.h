@@ -63,8 +63,10 @@ typedef struct {
   int32_t rows, next_rows; /* Values, which are zero unless it grows. */
 } state_binding;
 
+/* One path of an entry. Most entries have only one. */
 typedef struct {
   docc_entry described;
+  int32_t next_path; /* What to try if a call's shapes do not fit this one. Zero after the last. */
   /* From the extents of all inputs, one after another, and then the rows of growing state. */
   void (*solve)(double *extents, double *values);
   const tensor_binding *inputs, *outputs;
@@ -106,7 +108,8 @@ typedef struct {
   int64_t original_count; /* Floats that may be given for rounded params. Their specs follow those. */
   int64_t buffer_count, size_count, output_count;
   int64_t entry_count, name_count, binding_count, packed_count;
-  const entry_tables *entries;
+  const entry_tables *paths;
+  const int32_t *first_paths; /* Of each entry. */
   const param_name *names;
   const param_binding *bindings;
   const int64_t *packed_bytes; /* These buffers come last. */

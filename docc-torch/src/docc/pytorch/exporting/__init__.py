@@ -57,7 +57,7 @@ def export(
     from docc.pytorch.exporting import precision
     from docc.pytorch.exporting.assembling import assemble
     from docc.pytorch.exporting.methods import trace_module
-    from docc.pytorch.exporting.tracing import trace_method
+    from docc.pytorch.exporting.tracing import trace_program
 
     names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
     chosen, options = [plugins.find_target(name) for name in names], Options(math, tune, quantize)
@@ -76,7 +76,7 @@ def export(
             given = example_inputs, kwargs or {}, dynamic_shapes
             methods = {"forward": trace_module(model, "forward", *given)}
         elif dynamic_shapes is None:
-            methods = {"forward": trace_method(model, None)}
+            methods = {"forward": [trace_program(model)]}
         else:
             raise OptionError("give dynamic_shapes to the torch.export that makes the program")
         described, weights = assemble(methods)
@@ -102,7 +102,9 @@ def export_file(file: Path, path: Path, targets: Sequence[str] | None, **options
     export(program, None, path, targets, **options)
 
 
-def _methods(model: Any, entries: Mapping[str, Any], dynamic_shapes: Any) -> dict[str, Method]:
+def _methods(
+    model: Any, entries: Mapping[str, Any], dynamic_shapes: Any
+) -> dict[str, list[Method]]:
     from docc.pytorch.exporting.methods import trace_module
 
     if not isinstance(model, torch.nn.Module):

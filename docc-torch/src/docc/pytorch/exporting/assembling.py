@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,16 +21,18 @@ from docc.pytorch.translate.sizes import Argument, Formula
 from docc.runtime.tensors import Array, numpy_dtype
 
 
-def assemble(methods: Mapping[str, Traced]) -> tuple[Model, dict[str, Array]]:
+def assemble(methods: Mapping[str, Sequence[Traced]]) -> tuple[Model, dict[str, Array]]:
+    """Each method has one path, or several."""
     table = _WeightTable()
-    numbers = {name: [table.add(x, name) for x in m.weights] for name, m in methods.items()}
-    state = {numbers[name][n] for name, method in methods.items() for n in method.changed}
-    imported, obstacles = {}, [x for method in methods.values() for x in method.obstacles]
-    for position, (name, method) in enumerate(methods.items()):
-        own_state = {n for n, number in enumerate(numbers[name]) if number in state}
+    paths = [(name, path) for name, each in methods.items() for path in each]
+    numbers = [[table.add(x, name) for x in path.weights] for name, path in paths]
+    state = {own[n] for own, (_, path) in zip(numbers, paths, strict=True) for n in path.changed}
+    imported, obstacles = [], [x for _, path in paths for x in path.obstacles]
+    for position, (_, path) in enumerate(paths):
+        own_state = {n for n, number in enumerate(numbers[position]) if number in state}
         try:
-            imported[name] = import_method(
-                method, own_state, True, f"e{position}s" if position else "s"
+            imported.append(
+                import_method(path, own_state, True, f"e{position}s" if position else "s")
             )
         except NeedsPyTorchError as error:
             obstacles += of_operators(error.reasons)
@@ -40,8 +42,8 @@ def assemble(methods: Mapping[str, Traced]) -> tuple[Model, dict[str, Array]]:
     # One method may change what another reads through a view.
     refuse([x for n in sorted(state) for x in overlap(table.sources[n], table.sources, None)])
     entries = [
-        _exported_entry(name, method, imported[name], numbers[name], table)
-        for name, method in methods.items()
+        _exported_entry(name, path, imported[position], numbers[position], table)
+        for position, (name, path) in enumerate(paths)
     ]
     read = {
         entry.weights.get(name)
@@ -78,7 +80,8 @@ def import_method(
 
 def checking_entry(name: str, method: Traced, imported: Imported) -> Entry:
     """An entry that knows its inputs and their conditions, but neither outputs nor weights."""
-    formulas, symbols = Formulas(method.sizes), list(method.sizes.dimensions)
+    formulas = Formulas(method.sizes.dimensions, method.sizes.ranges)
+    symbols = list(method.sizes.dimensions)
 
     def definition(origin: object) -> sympy.Basic:
         if isinstance(origin, Formula):
@@ -132,11 +135,14 @@ class _WeightTable:
         x = source.example
         place = x.untyped_storage(), x.storage_offset(), x.shape, x.stride(), x.dtype, x.is_neg()
         if place not in self._numbers:
-            names = [f"{entry}.{name}" if name in self._names else name for name in source.names]
+            names = [self._unused(name, entry) for name in source.names]
             self._numbers[place] = len(self.sources)
             self._names.update(names)
             self.sources.append(replace(source, names=names))
         return self._numbers[place]
+
+    def _unused(self, name: str, entry: str) -> str:
+        return self._unused(f"{entry}.{name}", entry) if name in self._names else name
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

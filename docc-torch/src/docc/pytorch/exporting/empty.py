@@ -3,7 +3,7 @@
 Products, reductions and reshapes are compiled for sizes from 1 up: they divide by them, or read a
 first element. So a size may be 0 only if the tensors that it empties meet none of those, as with a
 past that is concatenated before it is attended to. Whether the model's Python does the same at 0 is
-another question, which `size_one.py` answers.
+another question, which `paths.py` answers.
 """
 
 from __future__ import annotations
@@ -32,10 +32,9 @@ _TAKE_EMPTY_TENSORS = {
 """Beside pointwise operators. Each is right for an empty tensor by doing nothing."""
 
 
-def sizes_that_may_be_zero(program: ExportedProgram) -> set[sympy.Symbol]:
-    """Of the program's symbols whose range starts at 0."""
-    ranges = program.range_constraints.items()
-    found = {s for s, bounds in ranges if s.is_Symbol and bounds.lower == 0}
+def sizes_that_may_be_zero(program: ExportedProgram, asked: set[sympy.Symbol]) -> set[sympy.Symbol]:
+    """Of the program's symbols that were `asked` to."""
+    found = set(asked)
     # In `past + new`, the past may be 0 once `new` is known not to be.
     for size in sorted(_needed(program), key=lambda size: len(size.free_symbols)):
         if not _stays_positive(size, found, program):

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import sympy
 
 from docc.errors import UnsupportedError
 from docc.model import Dimension
-from docc.pytorch.exporting.sizes import DynamicSizes
 from docc.pytorch.translate.sizes import combined
 from docc.sdfg.dtypes import boolean, float64
-from docc.sdfg.scalar import Expr, as_size, cast, const, index, op
-from docc.sdfg.symbolic import Symbol, symbol
+from docc.sdfg.formulas import spelt
+from docc.sdfg.interpreter import value_of
+from docc.sdfg.scalar import TRUE, Expr, as_size, cast, const, index, op
+from docc.sdfg.symbolic import span, symbol
 
 _PRIMITIVES = {
     **{"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"},
@@ -29,18 +32,29 @@ _PRIMITIVES = {
 
 
 class Formulas:
-    def __init__(self, sizes: DynamicSizes) -> None:
-        self._symbols = {
-            old: symbol(
-                f"d{n}",
-                int(bounds.lower),
-                int(bounds.upper) if bounds.upper.is_Integer else math.inf,
-            )
-            for n, (old, bounds) in enumerate(sizes.ranges.items())
-        }
-        self.dimensions: Mapping[Symbol, Dimension] = {
-            new: sizes.dimensions[old] for old, new in self._symbols.items()
-        }
+    def __init__(
+        self,
+        dimensions: Mapping[sympy.Symbol, Dimension],
+        ranges: Mapping[sympy.Symbol, tuple[int, float]],
+    ) -> None:
+        self._symbols = {old: symbol(f"d{n}", *ranges[old]) for n, old in enumerate(dimensions)}
+        self.dimensions = {new: dimensions[old] for old, new in self._symbols.items()}
+
+    def bounds(self, size: sympy.Expr) -> tuple[float, float]:
+        spelt_size = as_size(self.of(size))
+        return (0, math.inf) if spelt_size is None else span(spelt_size)
+
+    def is_open(self, fact: sympy.Basic) -> bool:
+        """Whether the ranges alone leave a doubt."""
+        return self.of(fact) is not TRUE
+
+    def holds(self, fact: sympy.Basic, sizes: Mapping[sympy.Symbol, Any]) -> Any:
+        """The sizes may be arrays."""
+        values = {new: np.asarray(sizes[old]) for old, new in self._symbols.items()}
+        return value_of(self.of(fact), values)
+
+    def text(self, formula: sympy.Basic) -> str:
+        return spelt(self.of(formula), {s: d.name for s, d in self.dimensions.items()})
 
     def of(self, formula: sympy.Basic) -> Expr:
         """A size where it is one, and else a bool or a float64."""

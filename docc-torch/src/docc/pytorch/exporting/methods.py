@@ -1,8 +1,9 @@
-"""From a module and its example inputs to a traced method."""
+"""From a module and its example inputs to the paths through a method."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ import torch
 from docc.errors import OptionError
 from docc.pytorch.capture.compiled_modules import as_module
 from docc.pytorch.exporting.attributes import refuse_state_in_attributes, watching_attributes
-from docc.pytorch.exporting.programs import trace_program
+from docc.pytorch.exporting.declared import Declared
+from docc.pytorch.exporting.paths import trace_paths
 from docc.pytorch.exporting.tracing import Method, trace_method
 
 
@@ -21,15 +23,16 @@ def trace_module(
     kwargs: Mapping[str, Any],
     dynamic_shapes: Any,
     keeps_strides: bool = False,
-) -> Method:
-    """Of the method called `name`."""
+) -> list[Method]:
+    """The paths through the method called `name`."""
     if not isinstance(model, torch.nn.Module):
         raise OptionError(f"expected a Module or an ExportedProgram, not {type(model).__name__}")
     module = as_module(model, name)
+    decompose = partial(trace_method, module=module, keeps_strides=keeps_strides)
     with watching_attributes(module) as assigned:
-        program = trace_program(module, inputs, kwargs, dynamic_shapes)
-        method = trace_method(program, module, keeps_strides)
-    if assigned and not method.obstacles:
-        state = [method.weights[position].example for position in method.changed]
-        refuse_state_in_attributes(module, program.example_inputs, assigned, state)
-    return method
+        paths = trace_paths(module, Declared.of(module, inputs, kwargs, dynamic_shapes), decompose)
+    for path in paths:
+        if assigned and not path.obstacles:
+            state = [path.weights[position].example for position in path.changed]
+            refuse_state_in_attributes(module, path.program.example_inputs, assigned, state)
+    return paths

@@ -17,13 +17,16 @@ from docc.builder import Program
 from docc.compiler import Options
 from docc.compiler.progress import progress, stage
 from docc.errors import InputError, OptionError
-from docc.model import Model, Weight
-from docc.passes.calibration import Statistics, calibrate, with_statistics
+from docc.model import Entry, Model, Weight
+from docc.model.storing import weights_behind
+from docc.passes.calibration import Statistics, calibrate, layer_inputs, with_statistics
 from docc.passes.layers import exclude_layers
 from docc.pytorch.options import check_exclude
 from docc.pytorch.translate.excluding import matching
 from docc.runtime.tensors import Array
+from docc.sdfg import Library
 from docc.sdfg.dtypes import float32
+from docc.sdfg.scalar import memlets
 
 Weights = dict[str, Array]
 
@@ -52,23 +55,42 @@ def calibrated(
     model: Model, weights: Weights, samples: Iterable[Any], options: Options
 ) -> tuple[Model, Weights]:
     """Rounded, with its settings as weights of their own. It logs the first samples' error."""
-    (entry,) = model.entries
-    sdfg, added = with_statistics(entry.sdfg)
-    outputs = [*entry.outputs, *((f"docc.statistic{n}", c) for n, c in enumerate(added))]
-    measuring = replace(model, entries=[replace(entry, sdfg=sdfg, outputs=outputs)])
+    if len({_layers(entry) for entry in model.entries}) > 1:
+        raise OptionError(
+            "calibration needs the same layers at all sizes, but they differ between the paths. "
+            "Narrow dynamic_shapes, or give no calibration."
+        )
+    measuring = replace(model, entries=list(map(_with_statistics, model.entries)))
     exact = _on_cpu(measuring, weights, Options(options.math))
-    statistics, compared = _measured(exact, samples, len(entry.outputs))
+    statistics, compared = _measured(exact, samples, len(model.entries[0].outputs))
 
-    sdfg, settings = calibrate(entry.sdfg, statistics)
-    numbers = {x.container.name: number for number, x in enumerate(settings, len(model.weights))}
-    model = Model(
-        [replace(entry, sdfg=sdfg, weights={**entry.weights, **numbers})],
-        [*model.weights, *(Weight((x.name,), float32, x.value.shape, True) for x in settings)],
-    )
+    entries = []
+    for entry in model.entries:
+        sdfg, settings = calibrate(entry.sdfg, statistics)
+        numbers = {x.container.name: n for n, x in enumerate(settings, len(model.weights))}
+        entries.append(replace(entry, sdfg=sdfg, weights={**entry.weights, **numbers}))
+    added = (Weight((x.name,), float32, x.value.shape, True) for x in settings)
+    model = Model(entries, [*model.weights, *added])
     weights = weights | {x.name: x.value for x in settings}
     model, weights = exporter.round_weights(model, weights, options)
     _log_errors(_on_cpu(model, weights, options), compared)
     return model, weights
+
+
+def _layers(entry: Entry) -> tuple[tuple[frozenset[int], ...], ...]:
+    """For each of its `Statistics`, the weights of the layers that it is for."""
+
+    def behind(layer: Library) -> frozenset[int]:
+        read = (access.container for access in memlets(layer.operands[1].value))
+        return frozenset(weights_behind(entry, read))
+
+    return tuple(tuple(map(behind, layers)) for layers in layer_inputs(entry.sdfg).values())
+
+
+def _with_statistics(entry: Entry) -> Entry:
+    sdfg, added = with_statistics(entry.sdfg)
+    outputs = [*entry.outputs, *((f"docc.statistic{n}", c) for n, c in enumerate(added))]
+    return replace(entry, sdfg=sdfg, outputs=outputs)
 
 
 def _measured(

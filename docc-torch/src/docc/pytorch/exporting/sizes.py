@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 import sys
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -15,11 +17,11 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from docc.errors import UnsupportedError
 from docc.model import Dimension
-from docc.pytorch.exporting.sources import Source
+from docc.pytorch.exporting.empty import sizes_that_may_be_zero
+from docc.pytorch.exporting.sources import Source, inputs_of
 
 
 class _Environment(ShapeEnv):
@@ -46,58 +48,37 @@ class _Environment(ShapeEnv):
 class DynamicSizes:
     """Symbols for dimensions, in an environment that shows all that tracing assumes of them."""
 
-    def __init__(self, zeros: Collection[sympy.Symbol] = ()) -> None:
-        self.zeros = zeros
-        """The program's symbols that may be 0."""
+    def __init__(self) -> None:
         self._environment = _Environment()
         self.mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
         self.dimensions: dict[sympy.Symbol, Dimension] = {}
         self.values: list[torch.SymInt] = []
-        self.ranges: dict[sympy.Symbol, ValueRanges[Any]] = {}
-        """What the program allows for each new symbol."""
-        self.originals: list[Any] = []
-        """The program's `SymNode` for each dimension."""
-        self._renewed: dict[sympy.Symbol, torch.SymInt] = {}
+        self.ranges: dict[sympy.Symbol, tuple[int, float]] = {}
+        self.renewed: dict[sympy.Symbol, sympy.Expr] = {}
+        """What each of the program's symbols is in the new ones."""
 
     @staticmethod
-    def of(
-        program: ExportedProgram, inputs: Sequence[Source], zeros: Collection[sympy.Symbol]
-    ) -> DynamicSizes:
+    def of(program: ExportedProgram) -> DynamicSizes:
         """New symbols for those of a program, with which to trace it again."""
-        sizes = DynamicSizes(zeros)
-        places: list[tuple[Any, int, int]] = [
-            (size.node, position, axis)
-            for position, source in enumerate(inputs)
-            for axis, size in enumerate(list[Any](source.example.shape))
-            if isinstance(size, torch.SymInt) and len(size.node.expr.free_symbols) == 1
-        ]
-        for node, position, axis in sorted(places, key=lambda place: not place[0].expr.is_Symbol):
-            (old,) = node.expr.free_symbols
-            offset, scale = node.expr.subs(old, 0), node.expr.coeff(old)
-            if old in sizes._renewed or node.expr != scale * old + offset:
-                continue
+        sizes, ranges = DynamicSizes(), program.range_constraints
+        from_zero = {s for s, bounds in ranges.items() if s.is_Symbol and bounds.lower == 0}
+        zeros = sizes_that_may_be_zero(program, from_zero)
+        for old, (dimension, node) in roots_of(inputs_of(program)).items():
             given = _given_name(node.shape_env, old)
-            name = given or f"{inputs[position].names[0]}_dim{axis}"
-            bounds = program.range_constraints.get(old) or node.shape_env.var_to_range[old]
+            bounds = ranges.get(old) or node.shape_env.var_to_range[old]
             # PyTorch gives 2 as the least size where nobody has stated one, and accepts 1.
             low = 1 if bounds.lower == 2 and not given else max(int(bounds.lower), 1)
             low = 0 if old in zeros else low
             high = int(bounds.upper) if bounds.upper.is_Integer else math.inf
-            example = 0 if node.hint is None else int((node.hint - offset) // scale)
-            # At an example of 0, tracing would take PyTorch's shortcuts for empty tensors.
-            example = example or int(min(max(low, 2), high))
-            dimension = Dimension(name, position, axis, int(scale), int(offset))
-            sizes._renewed[old] = sizes.declare(dimension, low, high, example)
-            sizes.originals.append(node)
+            example = 0 if node.hint is None else (node.hint - dimension.offset) // dimension.scale
+            named = replace(dimension, name=given or dimension.name)
+            sizes.renewed[old] = sizes.declare(named, low, high, int(example)).node._expr
         return sizes
-
-    @property
-    def renewed(self) -> dict[sympy.Symbol, sympy.Symbol]:
-        """The new symbol for each of the program's."""
-        return {old: new.node._expr for old, new in self._renewed.items()}
 
     def declare(self, dimension: Dimension, low: int, high: float, example: int) -> torch.SymInt:
         environment, source = self._environment, ConstantSource(f"size{len(self.values)}")
+        # At an example of 0, tracing would take PyTorch's shortcuts for empty tensors.
+        example = example or int(min(max(low, 2), high))
         new = environment.create_symbol(
             example,
             source,
@@ -109,21 +90,23 @@ class DynamicSizes:
         environment.constrain_symbol_range(new, low, upper)
         value = environment.create_symintnode(new, hint=example, source=source)
         assert isinstance(value, torch.SymInt) and isinstance(new, sympy.Symbol)
-        self.dimensions[new], self.ranges[new] = dimension, ValueRanges(low, upper)
+        self.dimensions[new], self.ranges[new] = dimension, (low, high)
         self.values.append(value)
         return value
 
     def fake(self, example: torch.Tensor, strides: Sequence[int] | None = None) -> torch.Tensor:
         """With the new symbols in its shape. It is row-major unless it is given strides."""
 
+        values = dict(zip(self.dimensions, self.values, strict=True))
+
         def renewed(size: sympy.Expr) -> Any:
-            if size.is_Integer or size in self._renewed:
-                return self._renewed[size] if size.is_Symbol else int(size)
+            if size.is_Integer or size in values:
+                return values[size] if size.is_Symbol else int(size)
             if isinstance(size, sympy.Add | sympy.Mul):
                 return (sum if size.is_Add else math.prod)(map(renewed, size.args))
             raise UnsupportedError(f"an input has the size {size}, which no other input explains")
 
-        shape = [renewed(n.node.expr) if isinstance(n, torch.SymInt) else n for n in example.shape]
+        shape = [renewed(size_of(n).xreplace(self.renewed)) for n in example.shape]
         with self.mode:
             if strides is not None:
                 return torch.empty_strided(
@@ -141,6 +124,39 @@ class DynamicSizes:
     def branches(self) -> set[sympy.Basic]:
         """The comparisons on which Python code has branched."""
         return set(map(solved, filter(self.knows, self._environment.branches)))
+
+
+def size_of(n: int | torch.SymInt) -> sympy.Expr:
+    return n.node.expr if isinstance(n, torch.SymInt) else sympy.Integer(n)
+
+
+def roots_of(inputs: Sequence[Source]) -> dict[sympy.Symbol, tuple[Dimension, Any]]:
+    """For each symbol of a program, the first axis that shows it, and that one's `SymNode`."""
+    places: list[tuple[Any, int, int]] = [
+        (size.node, position, axis)
+        for position, source in enumerate(inputs)
+        for axis, size in enumerate(list[Any](source.example.shape))
+        if isinstance(size, torch.SymInt) and len(size.node.expr.free_symbols) == 1
+    ]
+    roots: dict[sympy.Symbol, tuple[Dimension, Any]] = {}
+    for node, position, axis in sorted(places, key=lambda place: not place[0].expr.is_Symbol):
+        (symbol,) = node.expr.free_symbols
+        scale, offset = node.expr.coeff(symbol), node.expr.subs(symbol, 0)
+        if node.expr == scale * symbol + offset:
+            name = f"{inputs[position].names[0]}_dim{axis}"
+            roots.setdefault(
+                symbol, (Dimension(name, position, axis, int(scale), int(offset)), node)
+            )
+    return roots
+
+
+def warn_of_fixed_sizes(sizes: Sequence[str]) -> None:
+    if sizes:
+        logging.getLogger("docc").warning(
+            "docc: these sizes were asked to vary, but the traced model needs one value: %s. Other "
+            "values are refused. Usually its Python has looped over the size or made an int of it.",
+            ", ".join(sizes),
+        )
 
 
 def facts_of(environment: ShapeEnv) -> list[sympy.Basic]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -24,12 +24,10 @@ from torch.export.graph_signature import OutputKind
 from docc.errors import UnsupportedError
 from docc.pytorch.capture.compiled_modules import inner_name
 from docc.pytorch.capture.overlap import share_memory
-from docc.pytorch.exporting.empty import sizes_that_may_be_zero
-from docc.pytorch.exporting.guards import conditions
+from docc.pytorch.exporting import guards
 from docc.pytorch.exporting.obstacles import Obstacle, refuse
-from docc.pytorch.exporting.programs import warn_of_fixed_sizes
 from docc.pytorch.exporting.size_one import size_oblivious
-from docc.pytorch.exporting.sizes import DynamicSizes, solved
+from docc.pytorch.exporting.sizes import DynamicSizes, solved, warn_of_fixed_sizes
 from docc.pytorch.exporting.slices import GuardedSlices
 from docc.pytorch.exporting.sources import (
     Source,
@@ -67,7 +65,7 @@ class Traced:
 
 @dataclass(frozen=True)
 class Method(Traced):
-    """One traced method of a model."""
+    """One path through a method of a model."""
 
     program: ExportedProgram
     module: torch.nn.Module | None
@@ -75,11 +73,41 @@ class Method(Traced):
     results: list[type]
     """The type of each of the program's results."""
 
+    @property
+    def signature(self) -> list[tuple[str, torch.dtype, int]]:
+        """What all paths must share: the name, type and rank of each output."""
+        results = self.aten.graph.output_node().args[0]
+        assert isinstance(results, Sequence)
+        fakes = map(fake, results[len(self.changed) :])
+        return [(name, x.dtype, x.ndim) for name, x in zip(self.outputs, fakes, strict=True)]
+
+
+def trace_program(program: ExportedProgram) -> Method:
+    """For one whose module is not at hand, and which so has one path."""
+    with size_oblivious():
+        sizes = DynamicSizes.of(program)
+        method = trace_method(program, sizes, None)
+        facts = [*guards.of_model(program, sizes), *method.conditions]
+    warn_of_fixed_sizes(
+        [
+            f"{sizes.dimensions[fact.lhs].name} = {fact.rhs}"
+            for fact in dict.fromkeys(facts)
+            if isinstance(fact, sympy.Eq) and fact.lhs.is_Symbol and fact.rhs.is_Integer
+        ]
+    )
+    return replace(method, conditions=facts)
+
 
 def trace_method(
-    program: ExportedProgram, module: torch.nn.Module | None, keeps_strides: bool = False
+    program: ExportedProgram,
+    sizes: DynamicSizes,
+    module: torch.nn.Module | None,
+    keeps_strides: bool = False,
 ) -> Method:
-    """Inputs are row-major. So are the weights, unless it `keeps_strides`."""
+    """With the conditions of its operators only.
+
+    Inputs are row-major. So are the weights, unless it `keeps_strides`.
+    """
     inputs, weights = inputs_of(program), weights_of(program)
     sources = inputs + weights
     obstacles = [*_unknown_types(program, sources)]
@@ -88,7 +116,6 @@ def trace_method(
     obstacles += _reads_of_storage(program, sources)
     handed_back = _handed_back(program, inputs) if module is None else []
     with size_oblivious():
-        sizes = DynamicSizes.of(program, inputs, sizes_that_may_be_zero(program))
         fakes = [sizes.fake(x.example) for x in inputs]
         fakes += [
             sizes.fake(x.example, x.example.stride() if keeps_strides else None) for x in weights
@@ -98,14 +125,7 @@ def trace_method(
             program, [sources[position] for position in changed], weights
         )
         asserted = list(take_size_assertions(aten, sizes))
-        facts = [*conditions(program, module, inputs, sizes), *asserted]
-    warn_of_fixed_sizes(
-        [
-            f"{sizes.dimensions[fact.lhs].name} = {fact.rhs}"
-            for fact in dict.fromkeys(facts)
-            if isinstance(fact, sympy.Eq) and fact.lhs.is_Symbol and fact.rhs.is_Integer
-        ]
-    )
+        facts = [*guards.of_operators(program, sizes), *asserted]
     positions = [position - len(inputs) for position in changed if position >= len(inputs)]
     paths = zip(leaf_paths(program.call_spec.out_spec), results, strict=True)
     outputs = [_output_name(path) for path, kind in paths if kind is not type(None)]

@@ -30,7 +30,7 @@ def capture(decoder: Decoder, max_length: int) -> tuple[Model, dict[str, Array]]
         reason = str(error).strip().partition("\n")[0]
         name = type(decoder.model).__name__
         raise UnsupportedError(f"docc cannot capture {name}: {reason}") from error
-    model, values = assemble({"forward": traced})
+    model, values = assemble({"forward": [traced]})
     (entry,) = model.entries
     caches = [
         Weight((name,), c.dtype, (0, *c.shape[1:]), optional=True, capacity=max_length)

@@ -1,0 +1,85 @@
+"""Where a model's own Python asks about a size while it is traced, or makes an `int` of one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+Namespaces = dict[int, dict[str, Any]]
+"""The globals of some Python modules, by their `id`."""
+
+
+@dataclass
+class Questions:
+    places: dict[int, str] = field(default_factory=dict)
+    """The file and line behind some of the guards, by their positions."""
+    branches: set[int] = field(default_factory=set)
+    """The guards that an `if` or its like has made."""
+    converters: Namespaces = field(default_factory=dict)
+    """Of the code in which `int(size)` has made one."""
+
+
+@contextmanager
+def noting_questions() -> Iterator[Questions]:
+    noted = Questions()
+
+    def noting(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def converted(size: Any) -> Any:
+            guards = getattr(getattr(size.node, "shape_env", None), "guards", ())
+            before, result, caller = len(guards), convert(size), _caller(sys._getframe(1))
+            file = caller.f_code.co_filename
+            if len(guards) > before and not Path(file).is_relative_to(Path(torch.__file__).parent):
+                noted.places[before] = f"{file}:{caller.f_lineno}"
+                if isinstance(size, torch.SymBool):
+                    noted.branches.add(before)
+                elif convert.__name__ == "__int__":
+                    noted.converters[id(caller.f_globals)] = caller.f_globals
+            return result
+
+        return converted
+
+    methods = (torch.SymBool, "__bool__"), (torch.SymInt, "__int__"), (torch.SymInt, "__index__")
+    with ExitStack() as patches:
+        for kind, name in methods:
+            patches.enter_context(patch.object(kind, name, noting(getattr(kind, name))))
+        yield noted
+
+
+def _caller(frame: FrameType) -> FrameType:
+    """One of PyTorch's symbolic numbers may convert itself by way of another."""
+    is_inner = frame.f_code.co_filename == torch.__file__
+    return _caller(frame.f_back) if is_inner and frame.f_back else frame
+
+
+class _KeepsSizes(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], torch.SymInt | torch.SymFloat):
+            return torch.sym_int(args[0])  # type: ignore[no-untyped-call]
+        return int(*args, **kwargs)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, int | torch.SymInt)
+
+
+@contextmanager
+def symbolic_int(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """In these modules, `int(256 * long / short)` stays a formula, as it does under Dynamo.
+
+    The built-in can only give a number, which would fix the size.
+    """
+    shadowed = [names for names in namespaces if "int" not in names]
+    for names in shadowed:
+        names["int"] = _KeepsSizes("int", (int,), {})
+    try:
+        yield
+    finally:
+        for names in shadowed:
+            del names["int"]

@@ -1,0 +1,138 @@
+"""Every declared size runs, whichever way the model branches on it."""
+
+import inspect
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import docc.pytorch
+from docc import cli
+from docc.errors import InputError, UnsupportedError
+
+SIDES = ({0: Dim("h", min=2, max=300), 1: Dim("w", min=2, max=300)},)
+
+
+class Forward(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def special(x):
+    h, w = x.shape
+    if (h // 14) * (w // 14) == 49 and h == w:
+        return x.sum(0)
+    return x.amax(0) if h < w else x[int(h * 0.75)]
+
+
+@pytest.mark.parametrize(
+    ("example", "shapes"), [((5, 9), SIDES), ((98, 98), ({0: Dim.AUTO, 1: Dim.DYNAMIC},))]
+)
+def test_each_branch_is_compiled(exported, caplog, example, shapes):
+    model, x = Forward(special), torch.ones(example)
+    run = exported(model, x, dynamic_shapes=shapes)
+    fast = docc.pytorch.compile(model, x, shapes) if shapes is SIDES else lambda x: run(x)[0]
+    for shape in ((98, 98), (111, 111), (112, 112), (98, 99), (99, 98), (2, 300), (300, 2)):
+        x = torch.randn(shape)
+        torch.testing.assert_close([*run(x), *run(x.numpy()), fast(x)], [special(x)] * 3)
+    assert "docc" not in caplog.text and "int" not in globals()
+    if shapes is SIDES:
+        assert run.input_shapes == [("h", "w")]
+        for call in (run, fast):
+            with pytest.raises(InputError, match="h <= 300, but got h = 400"):
+                call(torch.ones(400, 5))
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.total = nn.Linear(64, 64), nn.Buffer(torch.zeros(64))
+
+    def forward(self, x):
+        y = self.layer(x)
+        if x.shape[0] > 4:
+            self.total += y.sum(0)
+        return y * torch.tensor([2.0 if x.shape[0] % 2 else 3.0])
+
+    def peek(self, x):
+        return self.total if x.shape[0] > 2 else -self.total
+
+
+def test_paths_share_weights_and_state(exported, tmp_path, capsys):
+    model, rows = Counter(), ({0: Dim("rows", min=2, max=9)},)
+    entries = dict.fromkeys(("forward", "peek"), torch.ones(3, 64))
+    run = exported(model, None, entries=entries, dynamic_shapes=dict.fromkeys(entries, rows))
+    assert run.entry_names == ["forward", "peek"]
+    assert sum(x.size == 64 * 64 for x in run.params.values()) == 1
+    for count in range(2, 10):
+        x = torch.randn(count, 64)
+        torch.testing.assert_close(run(x), [model(x)])
+        torch.testing.assert_close(run.entry("peek")(x), [model.peek(x)])
+    manifest = json.loads((tmp_path / "model/manifest.json").read_text())
+    assert [len(x["paths"]) for x in (manifest, *manifest["more_entries"])] == [4, 2]
+    cli.main(["inspect", str(tmp_path / "model")])
+    assert "path      " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_paths_share_rounded_weights(exported, calibrates):
+    layer, samples = nn.Linear(64, 64), [torch.randn(n, 64) for n in (3, 20, 30)]
+    model = nn.Sequential(Forward(lambda x: x if x.shape[0] > 4 else -x), layer)
+    options = {"quantize": "int8", "calibration": samples if calibrates else None}
+    run = exported(model, samples[0], dynamic_shapes=({0: Dim("rows", min=2)},), **options)
+    assert sum(x.size == 64 * 64 for x in run.params.values()) == 1
+    for x in samples:
+        assert (run(x)[0] - model(x)).norm() < 0.03 * model(x).norm()
+
+
+def looping(x):
+    return sum(x[row] for row in range(x.shape[0]))
+
+
+def test_too_many_paths_are_refused_by_their_lines(exported):
+    line = inspect.getsourcelines(looping)[1] + 1
+    with pytest.raises(UnsupportedError, match=rf"(?s)8 paths.*rows == 4, .* at {__file__}:{line}"):
+        exported(Forward(looping), torch.ones(4), dynamic_shapes=({0: Dim("rows", min=2)},))
+
+
+@pytest.mark.parametrize(
+    ("function", "warning"),
+    [
+        (looping, "one value: x.shape[0] = 6."),
+        (lambda x: x + torch.ones(6), "one value: x.shape[0] = 6."),
+        (lambda x: sum(x[n] for n in range(x.shape[0] // 2)), "one value: (x.shape[0]//2) = 3."),
+    ],
+)
+def test_an_automatic_size_is_not_fixed_silently(exported, caplog, function, warning):
+    exported(Forward(function), torch.ones(6), dynamic_shapes=({0: Dim.AUTO},))
+    assert warning in caplog.text
+
+
+def test_a_size_that_must_vary_and_cannot_is_an_error(exported):
+    for dim in (Dim("columns"), Dim.DYNAMIC):
+        with pytest.raises(Exception, match=r"specializ|static"):
+            exported(nn.Linear(4, 3), torch.ones(2, 4), dynamic_shapes=({1: dim},))
+
+
+def picky(x):
+    if x.shape[0] > 20:
+        return x + 1
+    assert x.shape[0] % 4 == 0, "pad it"
+    return x - 1 if x.shape[0] != 8 else x.sum()
+
+
+def test_sizes_that_the_model_cannot_take_are_named(exported, caplog):
+    run = exported(Forward(picky), torch.ones(30), dynamic_shapes=({0: Dim("n", min=2)},))
+    assert "such as n = 19: pad it" in caplog.text
+    assert "such as n = 8: the outputs differ" in caplog.text
+    for x in map(torch.randn, (4, 12, 20, 21, 99)):
+        torch.testing.assert_close(run(x), [picky(x)])
+    for count in (8, 19):
+        with pytest.raises(InputError, match=f"or those of another path, but got n = {count}"):
+            run(torch.ones(count))
