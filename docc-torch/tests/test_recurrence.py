@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 import docc.pytorch
@@ -72,3 +73,45 @@ def test_dropout_in_training_mode_stays_with_pytorch(compiled, tmp_path):
         compiled(model, fallback="warn").check(x)
     with pytest.raises(UnsupportedError, match="dropout"):
         exported(model, x, None, tmp_path)
+
+
+class Packed(nn.Module):
+    """Works on the packed data between its layers."""
+
+    def __init__(self, first, second, is_sorted):
+        super().__init__()
+        self.first, self.second, self.is_sorted = first, second, is_sorted
+
+    def forward(self, x, lengths):
+        packed, hidden = self.first(pack_padded_sequence(x, lengths, True, self.is_sorted))
+        packed, last = self.second(packed._replace(data=packed.data - packed.data.mean(0)), hidden)
+        longest, _ = pad_packed_sequence(packed, padding_value=-1.0)
+        whole = pad_packed_sequence(packed, True, total_length=x.shape[1])
+        return packed.data, packed.batch_sizes, longest.tanh().sum(2), whole, last
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Packed(*(nn.LSTM(6, 5, bidirectional=True, proj_size=3) for _ in "ab"), False),
+        lambda: Packed(nn.GRU(6, 6, 2, batch_first=True), nn.RNN(6, 6, 2), True),
+    ],
+)
+def test_packed_sequences_at_any_batch_and_length(make, tmp_path):
+    model, shapes = make().eval(), ({0: BATCH, 1: LENGTH}, {0: BATCH})
+    run = exported(model, (torch.randn(3, 5, 6), torch.tensor([5, 3, 2])), shapes, tmp_path)
+    for steps, lengths in [(1, [1]), (4, [2]), (1, [1, 1]), (9, [3, 7, 1, 7]), (31, [30, 31])]:
+        lengths = torch.tensor(sorted(lengths, reverse=True) if model.is_sorted else lengths)
+        x = torch.randn(len(lengths), steps, 6)
+        x[torch.arange(steps) >= lengths[:, None]] = torch.nan
+        torch.testing.assert_close(run(x, lengths), tree_leaves(model(x, lengths)))
+    for lengths in [[3, 0], [5, 2], *[[2, 3]] * model.is_sorted]:
+        with pytest.raises(IndexError):
+            run(torch.ones(2, 4, 6), torch.tensor(lengths))
+
+
+def test_a_sequence_that_was_packed_outside_is_refused(tmp_path):
+    packed = pack_padded_sequence(torch.ones(3, 2, 6), [3, 2])
+    with pytest.raises(UnsupportedError, match="made inside the model"):
+        exported(nn.GRU(6, 4), (packed,), None, tmp_path)

@@ -35,7 +35,7 @@ void use(Session session, float value) {
   CHECK(peek(copy, 3) == std::make_pair(0.f, int64_t(3)) && append(copy, 2) == value + 8);
   CHECK_THROWS(append(copy, 9), DOCC_ERROR_INDEX, "out of range");
   CHECK(peek(copy, 0) == std::make_pair(value, int64_t(4)));
-  copy.reset();
+  copy.reset(), copy.seed(5);  // This model draws nothing.
   CHECK(append(copy, 3) == 3);
 }
 

@@ -10,8 +10,8 @@ from docc.ops import views
 from docc.ops.activations import relu, sigmoid
 from docc.ops.creation import full
 from docc.ops.elementary import tanh
-from docc.ops.loops import repeat
-from docc.ops.pointwise import converted
+from docc.ops.loops import most, repeat
+from docc.ops.pointwise import converted, where
 from docc.ops.products import linear
 from docc.ops.scattering import updated
 from docc.ops.tensor import Tensor, differ
@@ -27,20 +27,32 @@ def recur(
     states: Sequence[Tensor],
     weights: Sequence[Tensor],
     backward: bool = False,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Gives the first state after each row, in the rows' order, and all states at the end."""
+    """Gives the first state after each row, in the rows' order, and all states at the end.
+
+    `lengths` has one for each of the batch. Past it the states stay, and the result has no meaning.
+    """
     length = sequence.shape[0]
     blank = full(sequence.graph, (length, *states[0].shape), 0, states[0].dtype)
     if 0 in blank.shape:
         return blank, list(states)
 
+    inputs = [sequence] if lengths is None else [sequence, lengths, most(lengths)]
+    times = length if lengths is None else inputs[-1]
+
     def advance(count: Tensor, history: Tensor, *rest: Tensor) -> list[Tensor]:
-        old, (rows, *own_weights) = rest[: len(states)], rest[len(states) :]
-        now = lookup(index(length - 1) - count.at() if backward else count.at(), length)
+        old, given = rest[: len(states)], rest[len(states) :]
+        (rows, *limits), own_weights = given[: len(inputs)], given[len(inputs) :]
+        end = limits[1].at() if limits else index(length)
+        now = lookup(end - 1 - count.at() if backward else count.at(), length)
         new = step(rows.view(rows.shape[1:], lambda *at: rows.at(now, *at)), old, own_weights)
+        if limits:
+            is_live = views.unsqueeze(limits[0], 1) > index(now)
+            new = [where(is_live, *pair) for pair in zip(new, old, strict=True)]
         return [updated(history, lambda *at: (now, *at), new[0]), *new]
 
-    history, *final = repeat(length, advance, [blank, *states], [sequence], weights, in_place=[0])
+    history, *final = repeat(times, advance, [blank, *states], inputs, weights, in_place=[0])
     return history, final
 
 
@@ -56,7 +68,12 @@ class Weights:
 
 
 def layer(
-    cell: str, x: Tensor, states: Sequence[Tensor], weights: Weights, backward: bool = False
+    cell: str,
+    x: Tensor,
+    states: Sequence[Tensor],
+    weights: Weights,
+    backward: bool = False,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
     """`x` is [time, batch, features]. A cell is "lstm", "gru", "rnn_tanh" or "rnn_relu"."""
     if x.rank != 3 or any(h.rank != 2 or differ(h.shape[0], x.shape[1]) for h in states):
@@ -73,7 +90,7 @@ def layer(
 
     # What the input adds to the gates needs no state, so it is one product for all steps.
     from_input = linear(x, weights.input, weights.input_bias)
-    return recur(step, from_input, states, list(present.values()), backward)
+    return recur(step, from_input, states, list(present.values()), backward, lengths)
 
 
 def _gates(stacked: Tensor, count: int) -> list[Tensor]:

@@ -113,6 +113,7 @@ class SessionApi(ctypes.Structure):
         ),
         ("next_token", _fallible(c_void_p, POINTER(c_int64))),
         ("end_generation", CFUNCTYPE(None, c_void_p)),
+        ("seed", _fallible(c_void_p, ctypes.c_uint64)),
     )
 
 

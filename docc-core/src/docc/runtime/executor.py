@@ -117,6 +117,10 @@ class GraphExecutor(Described):
         """Give the executor's own session the state that a new one has."""
         self._load().reset()
 
+    def seed(self, seed: int) -> None:
+        """For the random numbers of the executor's own session."""
+        self._load().seed(seed)
+
     # Running
 
     def __call__(self, /, *inputs: Any, **named: Any) -> list[Any]:

@@ -45,6 +45,12 @@ class Instance:
         if self.sessions is not None:
             abi.call(self.sessions.reset, self.handle)
 
+    def seed(self, seed: int) -> None:
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+            raise InputError(f"a seed must be an integer from 0 and below 2**64, not {seed!r}")
+        if self.sessions is not None:
+            abi.call(self.sessions.seed, self.handle, int(seed))
+
     def state(self) -> dict[int, Array]:
         """Copies of what calls have used, by the positions of the params."""
         found = {}

@@ -41,6 +41,10 @@ class Session(Entry):
         """Go back to the state that a new session has."""
         self._instance.reset()
 
+    def seed(self, seed: int) -> None:
+        """Equal seeds give equal random numbers from here on. A new session has the seed 0."""
+        self._instance.seed(seed)
+
     def copy(self) -> Session:
         """A session that goes on from this one's state."""
         return Session(self._instance.another(copies_state=True), self._callers, self._output_type)

@@ -140,6 +140,12 @@ static inline docc_status docc_session_reset(docc_session *session, docc_error *
   return api ? api->reset(session->instance_, error) : DOCC_OK;
 }
 
+/* Equal seeds give equal random numbers from here on. A new session has the seed 0. */
+static inline docc_status docc_session_seed(docc_session *session, uint64_t seed, docc_error *error) {
+  const docc_session_api *api = session->tables_.sessions;
+  return api ? api->seed(session->instance_, seed, error) : DOCC_OK;
+}
+
 /* Language models, as `export_generator` writes them */
 
 /* The tokens that follow one prompt. It is for one thread at a time, and may outlive its module and

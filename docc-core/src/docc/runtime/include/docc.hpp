@@ -244,6 +244,9 @@ class Session {
   // Back to the state that a new session has.
   void reset() { detail::call(docc_session_reset, session_.get()); }
 
+  // Equal seeds give equal random numbers from here on. A new session has the seed 0.
+  void seed(uint64_t seed) { detail::call(docc_session_seed, session_.get(), seed); }
+
   Session copy() const {
     docc_session *made = nullptr;
     detail::call(docc_session_copy, session_.get(), &made);
@@ -283,6 +286,7 @@ class Module {
 
   Entry entry(const std::string &name) const { return own().entry(name); }
   void reset() { own().reset(); }
+  void seed(uint64_t seed) { own().seed(seed); }
 
   // Fresh state, and this module's weights.
   Session session() const {

@@ -145,6 +145,7 @@ typedef struct docc_session_api {
                                   docc_error *);
   docc_status (*next_token)(docc_generation *, int64_t *token, docc_error *); /* -1 at the end. */
   void (*end_generation)(docc_generation *);
+  docc_status (*seed)(docc_instance *, uint64_t seed, docc_error *);
 } docc_session_api;
 
 __attribute__((format(printf, 3, 4))) static inline docc_status

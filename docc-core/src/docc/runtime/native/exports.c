@@ -34,6 +34,7 @@ DOCC_EXPORT const docc_session_api docc_exported_sessions = {
     .start_generation = start_generation,
     .next_token = next_token,
     .end_generation = end_generation,
+    .seed = seed_session,
 };
 
 /* For launcher.py, whose callers have buffers of their own. It is of the same version of docc as

@@ -45,10 +45,16 @@ static bool is_all_zeros(const char *bytes, int64_t length) {
   return length > 0 && !*bytes && !memcmp(bytes, bytes + 1, length - 1);
 }
 
-static docc_status offer(source *from, const char *name, const docc_tensor *tensor,
-                         const char *got, int64_t offset, docc_error *error) {
+/* Gives the count of names if it is none of them. */
+static int64_t find_name(const char *name) {
   int64_t n = 0;
   while (n < docc_model.name_count && strcmp(docc_model.names[n].text, name)) n++;
+  return n;
+}
+
+static docc_status offer(source *from, const char *name, const docc_tensor *tensor,
+                         const char *got, int64_t offset, docc_error *error) {
+  int64_t n = find_name(name);
   if (n == docc_model.name_count)
     return fail(error, from->mismatch, "%s: the model has no weight \"%.400s\"; it has %" PRId64
                 "%s%s%s", from->label, name, param_count(), n ? ", such as \"" : "",

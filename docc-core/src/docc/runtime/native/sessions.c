@@ -258,3 +258,11 @@ static docc_status set_state(docc_instance *self, int64_t param, const docc_tens
   end_turn(self);
   return status;
 }
+
+/* The generator's state is its seed, and the number of calls since. Most models have none. */
+static docc_status seed_session(docc_instance *self, uint64_t seed, docc_error *error) {
+  int64_t n = find_name("docc.random");
+  if (n == docc_model.name_count) return DOCC_OK;
+  docc_tensor state = {(uint64_t[]){seed, 0}, DOCC_INT64, 1, {2}};
+  return set_state(self, docc_model.names[n].param, &state, error);
+}

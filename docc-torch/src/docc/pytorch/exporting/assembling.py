@@ -13,6 +13,7 @@ from docc.errors import UnsupportedError
 from docc.model import Entry, Model, Weight
 from docc.pytorch.exporting.formulas import Formulas
 from docc.pytorch.exporting.obstacles import Obstacle, of_operators, refuse
+from docc.pytorch.exporting.seeding import new_generator, seeded
 from docc.pytorch.exporting.sources import Source
 from docc.pytorch.exporting.tracing import Traced, overlap
 from docc.pytorch.lowerings import DTYPES
@@ -23,8 +24,8 @@ from docc.runtime.tensors import Array, numpy_dtype
 
 def assemble(methods: Mapping[str, Sequence[Traced]]) -> tuple[Model, dict[str, Array]]:
     """Each method has one path, or several."""
-    table = _WeightTable()
-    paths = [(name, path) for name, each in methods.items() for path in each]
+    table, generator = _WeightTable(), new_generator()
+    paths = [(name, seeded(path, generator)) for name, each in methods.items() for path in each]
     numbers = [[table.add(x, name) for x in path.weights] for name, path in paths]
     state = {own[n] for own, (_, path) in zip(numbers, paths, strict=True) for n in path.changed}
     imported, obstacles = [], [x for _, path in paths for x in path.obstacles]

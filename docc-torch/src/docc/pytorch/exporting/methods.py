@@ -13,6 +13,7 @@ from docc.pytorch.capture.compiled_modules import as_module
 from docc.pytorch.exporting.attributes import refuse_state_in_attributes, watching_attributes
 from docc.pytorch.exporting.declared import Declared
 from docc.pytorch.exporting.paths import trace_paths
+from docc.pytorch.exporting.seeding import unless_it_seeds
 from docc.pytorch.exporting.tracing import Method, trace_method
 
 
@@ -29,8 +30,9 @@ def trace_module(
         raise OptionError(f"expected a Module or an ExportedProgram, not {type(model).__name__}")
     module = as_module(model, name)
     decompose = partial(trace_method, module=module, keeps_strides=keeps_strides)
+    declared = Declared.of(module, inputs, kwargs, dynamic_shapes)
     with watching_attributes(module) as assigned:
-        paths = trace_paths(module, Declared.of(module, inputs, kwargs, dynamic_shapes), decompose)
+        paths = unless_it_seeds(partial(trace_paths, module, declared, decompose))
     for path in paths:
         if assigned and not path.obstacles:
             state = [path.weights[position].example for position in path.changed]

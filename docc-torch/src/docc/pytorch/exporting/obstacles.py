@@ -70,12 +70,24 @@ def _depends_on_data(node: fx.Node) -> bool:
     return any(free_unbacked_symbols(x) for x in tree_leaves(fake(node)) if isinstance(x, kinds))
 
 
+def is_random(node: fx.Node) -> bool:
+    """Attention has the tag too, for its dropout."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_tagged and "attention" not in str(node.target)
+
+
+def is_dropout(node: fx.Node) -> bool:
+    """Or one of the operators that PyTorch has made of it."""
+    return "dropout" in f"{node.target} {node.meta.get('torch_fn')}"
+
+
 def _advice(node: fx.Node, reason: str) -> str:
-    if "dropout" in f"{node.target} {reason}":
+    if is_dropout(node) or "dropout" in reason or "rrelu" in str(node.target):
         return "The model is in training mode. Call .eval() on it, and give no dropout otherwise."
-    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+    if is_random(node):
         return (
-            "If this is dropout, call .eval() on the model. Else make the random numbers an input."
+            "Draw with rand, randn, randint or their like, with no generator and outside cond and "
+            "while_loop. Or make the random numbers an input."
         )
     if _depends_on_data(node) or "depends on data" in reason:
         return "Select with masks, nonzero or unique. Or keep the shape fixed, with torch.where."

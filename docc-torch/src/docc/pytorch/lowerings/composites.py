@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from docc.pytorch.lowerings import quantized, recurrence, resampling
 from docc.pytorch.lowerings.decomposition import decompositions
 from docc.pytorch.lowerings.detection import any_number_of_boxes
+from docc.pytorch.lowerings.packing import traceable_packing
 
 _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 
@@ -26,6 +27,7 @@ def whole_recurrence() -> Iterator[None]:
         _replacing(recurrence.COMPOSITES),
         counts_from_zero(),
         any_number_of_boxes(),
+        traceable_packing(),
         warnings.catch_warnings(),
     ):
         # These layers list their own parameters anew, which PyTorch takes for a user's mistake.

@@ -18,16 +18,22 @@ from docc.pytorch.lowerings.table import Site, aten, lowers
 
 _library = torch.library.Library("docc", "FRAGMENT")
 _library.define(
-    "recurrent_layers(str cell, Tensor x, Tensor[] states, Tensor[] weights, bool has_biases, "
-    "int layers, float dropout, bool bidirectional) -> Tensor[]"
+    "recurrent_layers(str cell, Tensor x, Tensor[] states, Tensor? lengths, Tensor[] weights, "
+    "bool has_biases, int layers, float dropout, bool bidirectional) -> Tensor[]"
 )
 
 
 def _run(cell: str, x: torch.Tensor, states: Sequence[torch.Tensor], *rest: Any) -> Any:
-    *layers, dropout, bidirectional = rest
+    lengths, *layers, dropout, bidirectional = rest
     first = states if cell == "lstm" else states[0]
-    results = getattr(torch, cell)(x, first, *layers, dropout, dropout > 0, bidirectional, False)
-    return [result.contiguous() for result in results]
+    settings = first, *layers, dropout, dropout > 0, bidirectional
+    if lengths is None:
+        y, *last = getattr(torch, cell)(x, *settings, False)
+    else:
+        data, batch_sizes = torch._pack_padded_sequence(x, lengths.cpu(), False)
+        data, *last = getattr(torch, cell)(data, batch_sizes, *settings)
+        y, _ = torch._pad_packed_sequence(data, batch_sizes, False, 0, len(x))
+    return [result.contiguous() for result in (y, *last)]
 
 
 def _shapes(cell: str, x: torch.Tensor, states: Sequence[torch.Tensor], *rest: Any) -> Any:
@@ -45,6 +51,7 @@ def _whole(cell: str, x: torch.Tensor, first: Any, weights: Any, *rest: Any) -> 
         cell,
         x.transpose(0, 1) if batch_first else x,
         first if cell == "lstm" else [first],
+        None,
         weights,
         has_biases,
         layers,
@@ -62,7 +69,7 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
 
 @lowers(torch.ops.docc.recurrent_layers)
 def _layers(site: Site, cell: str, x: Tensor, states: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-    flat, has_biases, layers, dropout, bidirectional = rest
+    lengths, flat, has_biases, layers, dropout, bidirectional = rest
     if dropout:
         raise UnsupportedError("dropout between the layers draws random numbers")
     directions = (False, True) if bidirectional else (False,)
@@ -75,7 +82,7 @@ def _layers(site: Site, cell: str, x: Tensor, states: Sequence[Tensor], *rest: A
             own = flat[number * each : (number + 1) * each]
             weights = recurrence.Weights(*(own if has_biases else [*own[:2], None, None, *own[2:]]))
             first = [views.select(h, 0, number) for h in states]
-            output, final = recurrence.layer(cell, x, first, weights, backward)
+            output, final = recurrence.layer(cell, x, first, weights, backward, lengths)
             outputs.append(output)
             last.append(final)
         x = assembly.cat(outputs, 2)
