@@ -49,6 +49,15 @@ def test_a_past_may_be_empty(exported, example):
         run(tokens(0), tokens(3))
 
 
+@pytest.mark.parametrize(("example", "batch"), [(0, Dim("batch")), (2, Dim.DYNAMIC(min=0))])
+def test_a_batch_may_be_empty(exported, example, batch):
+    layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 3)
+    model = nn.Sequential(*layers, nn.Softmax(1)).eval()
+    run = exported(model, torch.randn(example, 2, 6, 6), dynamic_shapes=[{0: batch}])
+    for x in torch.randn(6, 2, 6, 6).split([0, 1, 5, 0]):
+        torch.testing.assert_close(run(x), [model(x)])
+
+
 def joined(x, past):
     return torch.cat([past, x], 2).sum(2)
 

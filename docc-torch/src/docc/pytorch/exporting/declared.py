@@ -91,6 +91,11 @@ class Declared:
             x.low <= self.example[s] <= x.high for s, x in self.variables.items()
         )
 
+    def meant_to_be_zero(self) -> set[sympy.Symbol]:
+        """These are worth a path for 0. A named `Dim` starts at 0 even if nobody has said so."""
+        sizes = self.variables.items()
+        return {s for s, x in sizes if x.low == 0 and not (x.is_named and self.example[s])}
+
     def at_least(self, least: int) -> Point:
         """The example, with 2 for each size below `least`."""
         return {

@@ -43,7 +43,8 @@ def trace_paths(model: torch.nn.Module, declared: Declared, decompose: Decompose
     first = tracer.first(declared)
     names = [source.names[0] for source in inputs_of(first.program)]
     ties = _ties(first)
-    first = replace(first, declared=declared.narrowed(names, ties, _zeros(first)))
+    zeros = _zeros(first) | declared.meant_to_be_zero()
+    first = replace(first, declared=declared.narrowed(names, ties, zeros))
     paths = _Explorer(tracer, first, decompose).explore()
 
     fixed = {symbol: size for symbol, size in ties.items() if size.is_number} | _needed(paths)
