@@ -66,3 +66,29 @@ def test_dropout_in_training_mode_names_eval(tmp_path, make):
     with pytest.raises(UnsupportedError) as refusal:
         docc.pytorch.export(make(), torch.randn(2, 3, 4), tmp_path)
     assert str(refusal.value).count("needs PyTorch") == str(refusal.value).count(".eval()") > 0
+
+
+class Asker(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+def test_a_branch_on_data_has_its_place(tmp_path):
+    with pytest.raises(UnsupportedError) as refusal:
+        docc.pytorch.export(nn.Sequential(nn.ReLU(), Asker()), torch.ones(2), tmp_path)
+    assert f"in '1' {line_of(Asker.forward, 'sum')}\n   Branch with" in str(refusal.value)
+
+
+class Mixed(nn.Module):
+    def forward(self, x):
+        if x.shape[0] > 3:
+            return "text", torch.fft.fft(x.add_(1)[0])
+        return "text", torch.linalg.eigvals(x[0].diag())
+
+
+def test_outputs_and_other_paths_are_in_the_same_message(tmp_path):
+    shapes = ({0: torch.export.Dim("rows", min=2)},)
+    with pytest.raises(UnsupportedError) as refusal:
+        docc.pytorch.export(Mixed(), torch.ones(4, 2), tmp_path, None, shapes)
+    for part in ("'output0' is text", "'output1' is complex", "changes its input", "linalg_eig"):
+        assert part in str(refusal.value)

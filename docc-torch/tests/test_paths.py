@@ -28,7 +28,7 @@ def special(x):
     h, w = x.shape
     if (h // 14) * (w // 14) == 49 and h == w:
         return x.sum(0)
-    return x.amax(0) if h < w else x[int(h * 0.75)]
+    return x.amax(0) if h < w else x[int(len(x) * 0.75)]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_each_branch_is_compiled(exported, caplog, example, shapes):
     for shape in ((98, 98), (111, 111), (112, 112), (98, 99), (99, 98), (2, 300), (300, 2)):
         x = torch.randn(shape)
         torch.testing.assert_close([*run(x), *run(x.numpy()), fast(x)], [special(x)] * 3)
-    assert "docc" not in caplog.text and "int" not in globals()
+    assert "docc" not in caplog.text and not globals().keys() & {"int", "len"}
     if shapes is SIDES:
         assert run.input_shapes == [("h", "w")]
         for call in (run, fast):

@@ -104,3 +104,36 @@ def test_a_generator_keeps_its_cache_on_the_gpu(target, tmp_path):
     for count in (7, 1, 1, 70, 1):
         (logits,) = session(ids[:, start : (start := start + count)])
         np.testing.assert_allclose(logits, wanted[:, start - 1].detach(), rtol=0, atol=1e-4)
+
+
+def test_paths_recurrence_and_random_numbers(target, tmp_path):
+    torch = pytest.importorskip("torch")
+    from docc.pytorch import export
+
+    class Noisy(torch.nn.GRU):
+        def forward(self, x):
+            y = super().forward(x)[0] if x.shape[0] > 3 else x
+            return y + torch.randn_like(y), torch.multinomial(x.abs(), 1), torch.randint(9, (70,))
+
+    shapes = ({0: torch.export.Dim("length", min=2)},)
+    targets = ["sequential", f"{target.name}:{target.gpu.name}"]
+    folder = export(Noisy(4, 4), torch.ones(5, 4), tmp_path / "model", targets, shapes)
+    on_cpu, on_gpu = (GraphExecutor(folder, device) for device in ("cpu", target.name))
+    on_cpu.seed(7), on_gpu.seed(7)
+    for x in (torch.randn(length, 4) for length in (2, 6, 6)):
+        torch.testing.assert_close(on_gpu(x), on_cpu(x))
+
+
+def test_sizes_that_depend_on_data_are_refused_by_name(tmp_path):
+    torch = pytest.importorskip("torch")
+    from docc.pytorch import export
+
+    class Picking(torch.nn.RNN):
+        def forward(self, x, lengths):
+            packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths)
+            return super().forward(packed)[1] * lengths[0].item(), x.unique()
+
+    inputs = torch.ones(3, 2, 4), torch.tensor([3, 1])
+    with pytest.raises(DoccError, match=r"(?s)nonzero.*which cuda cannot.*unique") as refusal:
+        export(Picking(4, 4), inputs, tmp_path, ["cuda:sm_90"])
+    assert str(refusal.value).count(f"at {__file__}") == str(refusal.value).count("cannot run") == 2

@@ -79,7 +79,8 @@ def export(
             methods = {"forward": [trace_program(model)]}
         else:
             raise OptionError("give dynamic_shapes to the torch.export that makes the program")
-        described, weights = assemble(methods)
+        gpus = [x.name for x in chosen if isinstance(x, GpuTarget)]
+        described, weights = assemble(methods, gpus)
     if exclude:
         described = precision.excluding(described, exclude)
     if calibration is not None:

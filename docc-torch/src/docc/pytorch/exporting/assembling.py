@@ -12,7 +12,13 @@ import torch
 from docc.errors import UnsupportedError
 from docc.model import Entry, Model, Weight
 from docc.pytorch.exporting.formulas import Formulas
-from docc.pytorch.exporting.obstacles import Obstacle, of_operators, refuse
+from docc.pytorch.exporting.obstacles import (
+    Obstacle,
+    of_complex_outputs,
+    of_measures,
+    of_operators,
+    refuse,
+)
 from docc.pytorch.exporting.seeding import new_generator, seeded
 from docc.pytorch.exporting.sources import Source
 from docc.pytorch.exporting.tracing import Traced, overlap
@@ -22,14 +28,18 @@ from docc.pytorch.translate.sizes import Argument, Formula
 from docc.runtime.tensors import Array, numpy_dtype
 
 
-def assemble(methods: Mapping[str, Sequence[Traced]]) -> tuple[Model, dict[str, Array]]:
-    """Each method has one path, or several."""
+def assemble(
+    methods: Mapping[str, Sequence[Traced]], gpus: Sequence[str] = ()
+) -> tuple[Model, dict[str, Array]]:
+    """Each method has one path, or several. `gpus` are the names of such targets."""
     table, generator = _WeightTable(), new_generator()
     paths = [(name, seeded(path, generator)) for name, each in methods.items() for path in each]
     numbers = [[table.add(x, name) for x in path.weights] for name, path in paths]
     state = {own[n] for own, (_, path) in zip(numbers, paths, strict=True) for n in path.changed}
     imported, obstacles = [], [x for _, path in paths for x in path.obstacles]
     for position, (_, path) in enumerate(paths):
+        obstacles += [x for name in gpus for x in of_measures(path.aten, name)]
+        obstacles += (unheld := [*of_complex_outputs(path.aten, path.outputs)])
         own_state = {n for n, number in enumerate(numbers[position]) if number in state}
         try:
             imported.append(
@@ -38,7 +48,7 @@ def assemble(methods: Mapping[str, Sequence[Traced]]) -> tuple[Model, dict[str, 
         except NeedsPyTorchError as error:
             obstacles += of_operators(error.reasons)
         except UnsupportedError as error:
-            obstacles.append(Obstacle(str(error), ""))
+            obstacles += [] if unheld else [Obstacle(str(error), "")]
     refuse(obstacles)
     # One method may change what another reads through a view.
     refuse([x for n in sorted(state) for x in overlap(table.sources[n], table.sources, None)])

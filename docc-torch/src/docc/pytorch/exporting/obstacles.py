@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from docc.errors import UnsupportedError
 from docc.pytorch.capture.compiled_modules import inner_name
 from docc.pytorch.capture.places import place_of
+from docc.pytorch.lowerings.selecting import GROUPED_PRODUCTS
+from docc.pytorch.translate.measuring import used_as_size
 from docc.pytorch.translate.scope import fake, is_complex, operator_name
 
 _MOST_MODULES = 3
@@ -24,13 +29,15 @@ class Obstacle:
     advice: str
     node: fx.Node | None = None
     """Where the model does it."""
+    place: tuple[str, str, int] = ("", "", 0)
+    """Or else its module, file and line."""
 
 
 def refuse(obstacles: Iterable[Obstacle]) -> None:
     """Raise if there are any. The same line in many layers of a model is one item."""
     items: dict[tuple[str, str, str], dict[str, None]] = {}
     for obstacle in obstacles:
-        module, file, line = place_of(obstacle.node, {}) if obstacle.node else ("", "", 0)
+        module, file, line = place_of(obstacle.node, {}) if obstacle.node else obstacle.place
         source = f"{file}:{line}" if file else ""
         items.setdefault((obstacle.what, obstacle.advice, source), {})[
             inner_name(f"{module}.")[:-1]
@@ -58,6 +65,48 @@ def of_operators(reasons: Mapping[fx.Node, str]) -> Iterator[Obstacle]:
         yield Obstacle(
             f"{operator_name(node)} needs PyTorch: {reason}", _advice(node, reason), node
         )
+
+
+def of_measures(aten: fx.GraphModule, target: str) -> Iterator[Obstacle]:
+    """For a target that cannot run sizes which depend on data: the operators that make one."""
+    for node in aten.graph.nodes:
+        if _measures(node):
+            yield Obstacle(
+                f"{operator_name(node)} makes a size from data, which {target} cannot run",
+                "Export for a CPU target. Or keep the shape fixed, with torch.where.",
+                node,
+            )
+
+
+def _measures(node: fx.Node) -> bool:
+    if isinstance(node.target, OpOverload) and node.target.name() in GROUPED_PRODUCTS:
+        return True
+    if any(map(_depends_on_data, node.all_input_nodes)) or not _depends_on_data(node):
+        return False
+    return used_as_size(node) or not isinstance(fake(node), torch.SymInt | torch.SymBool)
+
+
+def of_complex_outputs(aten: fx.GraphModule, names: Sequence[str]) -> Iterator[Obstacle]:
+    results = tree_leaves(aten.graph.output_node().args)
+    for name, node in zip(names, results[len(results) - len(names) :], strict=True):
+        if isinstance(node, fx.Node) and is_complex(node):
+            yield Obstacle(f"the output {name!r} is complex", "Return its view_as_real.", node)
+
+
+def of_branch_on_data(error: Exception, model: torch.nn.Module) -> Obstacle:
+    """Tracing ends there, so its traceback tells the place."""
+    names, module, line = {id(x): name for name, x in model.named_modules()}, "", ("", 0)
+    libraries = Path(torch.__file__).parent, Path(__file__).parents[1]
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        module, file = names.get(id(frame.f_locals.get("self")), module), frame.f_code.co_filename
+        line = line if any(map(Path(file).is_relative_to, libraries)) else (file, number)
+    return Obstacle(
+        "Python or an operator needs a value that depends on data, so tracing cannot go on: "
+        + str(error).strip().partition("\n")[0],
+        "Branch with torch.where or torch.cond, and loop with torch.while_loop. State what is "
+        "known of a size with torch._check.",
+        place=(module, *line),
+    )
 
 
 def _follows(node: fx.Node, refused: Mapping[fx.Node, str]) -> bool:

@@ -169,8 +169,6 @@ class _Explorer:
         self._note(first, self._paths[0], ())
 
     def explore(self) -> list[_Path]:
-        if self._paths[0].method.obstacles:
-            return self._paths
         for count, (turn, point) in enumerate(self._open_turns()):
             if count == 0 and not self._is_oblivious and self._widen():
                 self._turns.appendleft(turn)

@@ -24,7 +24,7 @@ class Questions:
     branches: set[int] = field(default_factory=set)
     """The guards that an `if` or its like has made."""
     converters: Namespaces = field(default_factory=dict)
-    """Of the code in which `int(size)` has made one."""
+    """Of the code that has made a number of a size."""
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def noting_questions() -> Iterator[Questions]:
                 noted.places[before] = f"{file}:{caller.f_lineno}"
                 if isinstance(size, torch.SymBool):
                     noted.branches.add(before)
-                elif convert.__name__ == "__int__":
+                else:
                     noted.converters[id(caller.f_globals)] = caller.f_globals
             return result
 
@@ -69,17 +69,24 @@ class _KeepsSizes(type):
         return isinstance(value, int | torch.SymInt)
 
 
-@contextmanager
-def symbolic_int(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """In these modules, `int(256 * long / short)` stays a formula, as it does under Dynamo.
+def _length(x: Any) -> Any:
+    return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)
 
-    The built-in can only give a number, which would fix the size.
+
+_STAND_INS = {"int": _KeepsSizes("int", (int,), {}), "len": _length}
+
+
+@contextmanager
+def symbolic_builtins(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """In these modules `len(x)` and `int(256 * long / short)` stay formulas, as under Dynamo.
+
+    The built-ins can only give a number, which would fix the size.
     """
-    shadowed = [names for names in namespaces if "int" not in names]
-    for names in shadowed:
-        names["int"] = _KeepsSizes("int", (int,), {})
+    shadowed = [(names, key) for names in namespaces for key in _STAND_INS if key not in names]
+    for names, key in shadowed:
+        names[key] = _STAND_INS[key]
     try:
         yield
     finally:
-        for names in shadowed:
-            del names["int"]
+        for names, key in shadowed:
+            del names[key]

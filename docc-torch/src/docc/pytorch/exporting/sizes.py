@@ -154,7 +154,7 @@ def warn_of_fixed_sizes(sizes: Sequence[str]) -> None:
     if sizes:
         logging.getLogger("docc").warning(
             "docc: these sizes were asked to vary, but the traced model needs one value: %s. Other "
-            "values are refused. Usually its Python has looped over the size or made an int of it.",
+            "values are refused. Usually its Python has looped over the size.",
             ", ".join(sizes),
         )
 

@@ -122,7 +122,10 @@ def weights_of(program: ExportedProgram) -> list[Source]:
         name, state = spec.target or spec.arg.name, program.state_dict
         value = state[name] if name in state else program.constants.get(name)
         if not isinstance(value, torch.Tensor):
-            raise UnsupportedError(f"{name!r} is an object or an effect that needs PyTorch")
+            raise UnsupportedError(
+                f"the model hands an operator a {type(value).__name__}, {inner_name(name)!r}, "
+                "which needs PyTorch. Give it tensors and numbers only."
+            )
         for path, part in parts_of(value):
             shared = part.layout is torch.strided and part.data_ptr()
             key = (shared, part.dtype, part.shape, part.stride()) if shared else (name, path)

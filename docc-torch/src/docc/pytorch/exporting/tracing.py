@@ -78,7 +78,7 @@ class Method(Traced):
         """What all paths must share: the name, type and rank of each output."""
         results = self.aten.graph.output_node().args[0]
         assert isinstance(results, Sequence)
-        fakes = map(fake, results[len(self.changed) :])
+        fakes = map(fake, results[len(results) - len(self.outputs) :])
         return [(name, x.dtype, x.ndim) for name, x in zip(self.outputs, fakes, strict=True)]
 
 
@@ -128,7 +128,9 @@ def trace_method(
         facts = [*guards.of_operators(program, sizes), *asserted]
     positions = [position - len(inputs) for position in changed if position >= len(inputs)]
     paths = zip(leaf_paths(program.call_spec.out_spec), results, strict=True)
-    outputs = [_output_name(path) for path, kind in paths if kind is not type(None)]
+    kinds = [(_output_name(path), kind) for path, kind in paths if kind is not type(None)]
+    outputs, advice = [name for name, _ in kinds], "Return tensors and numbers only."
+    obstacles += [Obstacle(f"the output {x!r} is text", advice) for x, kind in kinds if kind is str]
     misleads = order_misleads(program, module, inputs)
     traced = inputs, weights, sizes, aten, positions, outputs, misleads, facts, obstacles
     return Method(*traced, program, module, results)
@@ -277,7 +279,7 @@ def _as_tensor(result: Any) -> torch.Tensor:
     if isinstance(result, torch.Tensor):
         return result
     if isinstance(result, str):
-        raise UnsupportedError(f"the output {result!r} is no tensor and no number")
+        return torch.zeros(())  # It is refused, along with whatever else stands in the way.
     return torch.scalar_tensor(result, dtype=getattr(torch, dtype_of(result).name))
 
 

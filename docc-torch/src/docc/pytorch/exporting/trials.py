@@ -18,11 +18,18 @@ import sympy
 import torch
 from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._sympy.numbers import int_oo
 
 from docc.pytorch.exporting.declared import Declared, Point, tensors_of
 from docc.pytorch.exporting.listing import listing
-from docc.pytorch.exporting.questions import Namespaces, Questions, noting_questions, symbolic_int
+from docc.pytorch.exporting.obstacles import of_branch_on_data, refuse
+from docc.pytorch.exporting.questions import (
+    Namespaces,
+    Questions,
+    noting_questions,
+    symbolic_builtins,
+)
 from docc.pytorch.exporting.size_one import size_oblivious
 from docc.pytorch.exporting.sizes import facts_of, roots_of, size_of, solved
 from docc.pytorch.exporting.sources import inputs_of
@@ -124,6 +131,8 @@ class Tracer:
             if not trial.has_failed:
                 return trial
         assert isinstance(trial.outcome, Exception)
+        if isinstance(trial.outcome, GuardOnDataDependentSymNode):
+            refuse([of_branch_on_data(trial.outcome, self.model)])
         if min(declared.example.values(), default=2) < 2:
             trial.outcome.add_note("If an example has the size 0 or 1 where it is to vary, try 2.")
         raise trial.outcome
@@ -133,7 +142,7 @@ class Tracer:
         return self._trace(declared, point, is_oblivious, as_declared=False)
 
     def _trace(self, *given: Any, as_declared: bool) -> Trial:
-        """Where `int` has fixed a size, it tries again without. The example must come out alike."""
+        """Where a built-in may have fixed a size, it tries stand-ins. The example must agree."""
         trial = self._export(*given, as_declared, self._converters)
         better, converters = trial, self._converters
         while not better.has_failed and better.questions.converters.keys() - converters.keys():
@@ -167,7 +176,7 @@ class Tracer:
             self.model.register_forward_pre_hook(begin, prepend=True, with_kwargs=True),
             size_oblivious(is_oblivious),
             whole_recurrence(),
-            symbolic_int(converters.values()),
+            symbolic_builtins(converters.values()),
             noting_questions() as questions,
         ):
             try:
