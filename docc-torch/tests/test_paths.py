@@ -136,3 +136,12 @@ def test_sizes_that_the_model_cannot_take_are_named(exported, caplog):
     for count in (8, 19):
         with pytest.raises(InputError, match=f"or those of another path, but got n = {count}"):
             run(torch.ones(count))
+
+
+def test_a_path_that_needs_pytorch_is_left_out_only_if_nobody_named_its_size(exported, caplog):
+    model = Forward(lambda x: torch.poisson(x) if x.shape[0] > 9 else x + torch.rand(()) * 0)
+    with pytest.raises(UnsupportedError, match="poisson"):
+        exported(model, torch.ones(4), dynamic_shapes=({0: Dim("n", min=2)},))
+    run = exported(model, torch.ones(4), dynamic_shapes=({0: Dim.AUTO},))
+    assert "such as x_dim0 = 10" in caplog.text and "poisson" in caplog.text
+    torch.testing.assert_close(run(torch.ones(9)), [torch.ones(9)])

@@ -138,11 +138,9 @@ class Player:
         try:
             self._check(call, run, self.shipped)
         except InputError:
-            # The manual lets an export refuse these sizes, and those off its example's path.
-            if call.batch > 1 and "branch" not in self.model.traits:
+            if call.batch:
                 raise
-            size = f"a batch of {call.batch}" if call.batch < 2 else "a size off the example's path"
-            self.counts[f"refused by an export: {size}"] += 1
+            self.counts["refused by an export: a batch of 0"] += 1
 
     def _check(self, call, function, twin):
         ours, twins = (inputs_of(self.model, call) for _ in range(2))

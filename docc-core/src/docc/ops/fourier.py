@@ -129,7 +129,7 @@ def _by_product(parts: list[Tensor], length: Size, sign: int) -> Complex:
 def _roots(like: Tensor, shape: Shape, length: Size, sign: int) -> Complex:
     """`exp(sign * 2 * pi * i * j * k / length)` for each j and k."""
 
-    def table(name: str, zero_at: int) -> Tensor:
+    def table(name: str, zero_at: Size) -> Tensor:
         def element(j: Size, k: Size) -> Expr:
             steps = j * k % length
             turns = scalar(steps, float64) / scalar(length, float64)

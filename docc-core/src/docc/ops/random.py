@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 
@@ -19,7 +20,7 @@ from docc.ops.creation import scalar
 from docc.ops.pointwise import convert, converted
 from docc.ops.tensor import Operand, Scalar, Tensor
 from docc.sdfg import Shape
-from docc.sdfg.dtypes import DType, boolean, float32, float64, int64, uint32, uint64
+from docc.sdfg.dtypes import DType, float32, float64, int64, uint32, uint64
 from docc.sdfg.scalar import Expr, cast, const, equal, index, narrow, op, select, widen
 from docc.sdfg.strides import dense_strides
 from docc.sdfg.symbolic import Size, total
@@ -52,9 +53,13 @@ def _joined(low: Expr, high: Expr) -> Expr:
     return cast(low, uint64) | op("shl", cast(high, uint64), 32)
 
 
+def _limits(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
+
+
 def _fraction(low: Expr, high: Expr, dtype: DType) -> Expr:
     """From 0 and below 1, in steps that `dtype` holds exactly."""
-    digits = ml_dtypes.finfo(dtype.numpy).nmant + 1
+    digits: int = _limits(dtype).nmant + 1
     bits = _joined(low, high) if digits > 32 else high
     return cast(op("shr", bits, 8 * bits.dtype.bytes - digits), dtype.arithmetic) * 2.0**-digits
 
@@ -98,14 +103,14 @@ def _exponential(low: Expr, high: Expr, dtype: DType) -> Expr:
     """Finite and above 0. All 32 bits count towards the tail, where the fraction is small."""
     bits = _joined(low, high) if dtype is float64 else high
     fraction = (cast(bits, dtype.arithmetic) + 0.5) * 2.0 ** (-8 * bits.dtype.bytes)
-    return op("max", -op("log", fraction), ml_dtypes.finfo(dtype.arithmetic.numpy).eps / 4)
+    return op("max", -op("log", fraction), float(_limits(dtype.arithmetic).eps) / 4)
 
 
 def exponential(stream: Stream, shape: Shape, dtype: DType, rate: Scalar = 1) -> Tensor:
     def value(a: Expr, b: Expr, *_: Expr) -> Expr:
         drawn = _exponential(a, b, dtype) / scalar(rate, dtype.arithmetic)
         # Its logarithm is often taken, so half precision must not round it to 0.
-        return op("max", drawn, float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal))
+        return op("max", drawn, float(_limits(dtype).smallest_subnormal))
 
     return stream.draw(shape, dtype, value)
 
@@ -165,4 +170,4 @@ def multinomial(
 
 
 def _require(holds: Tensor) -> None:
-    selecting.require(holds.graph, cast(reductions.all_true(holds).at(), boolean))
+    selecting.require(holds.graph, reductions.all_true(holds).at())

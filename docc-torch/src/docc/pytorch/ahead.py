@@ -53,7 +53,7 @@ def compile(
     if settings.target is not None:
         plugins.find_target(settings.target)  # A wrong name should not wait for tracing.
     with torch.no_grad(), progress(f"compiling {type(inner).__name__}", "tracing"):
-        methods = trace_module(model, "forward", example_inputs, {}, dynamic_shapes, True)
+        methods = trace_module(model, "forward", example_inputs, {}, dynamic_shapes, False)
         refuse(x for method in methods for x in method.obstacles)
         paths = [_compiled(inner, method, settings, started) for method in methods]
 

@@ -33,19 +33,25 @@ _MOST_TRIALS = 32
 """Enough for every combination of five sizes that are 1. Each takes seconds for a large model."""
 
 Decompose = Callable[[torch.export.ExportedProgram, DynamicSizes], Method]
+Check = Callable[[Method], object]
 
 _log = logging.getLogger("docc")
 
 
-def trace_paths(model: torch.nn.Module, declared: Declared, decompose: Decompose) -> list[Method]:
-    """The most general comes first. Each has the conditions under which it is the model."""
+def trace_paths(
+    model: torch.nn.Module, declared: Declared, decompose: Decompose, check: Check
+) -> list[Method]:
+    """The most general comes first. Each has the conditions under which it is the model.
+
+    A path to which only unnamed sizes lead is left out, with a warning, if `check` raises for it.
+    """
     tracer = Tracer(model)
     first = tracer.first(declared)
     names = [source.names[0] for source in inputs_of(first.program)]
     ties = _ties(first)
     zeros = _zeros(first) | declared.meant_to_be_zero()
     first = replace(first, declared=declared.narrowed(names, ties, zeros))
-    paths = _Explorer(tracer, first, decompose).explore()
+    paths = _Explorer(tracer, first, decompose, check).explore()
 
     fixed = {symbol: size for symbol, size in ties.items() if size.is_number} | _needed(paths)
     if tracer.objection and any(
@@ -157,8 +163,9 @@ class _Turn:
 
 
 class _Explorer:
-    def __init__(self, tracer: Tracer, first: Trial, decompose: Decompose) -> None:
-        self._tracer, self._declared, self._decompose = tracer, first.declared, decompose
+    def __init__(self, tracer: Tracer, first: Trial, decompose: Decompose, check: Check) -> None:
+        self._tracer, self._declared = tracer, first.declared
+        self._decompose, self._check = decompose, check
         self._paths = [_Path.of(first, decompose)]
         self._is_oblivious = first.is_oblivious
         self._turns: deque[_Turn] = deque()
@@ -204,17 +211,23 @@ class _Explorer:
         path = None
         try:
             path = self._path_of(trial, turn.guard)
+        except UnsupportedError as error:
+            self._warn(point, str(error))
         except Exception as error:  # Of the model, or of an operator that is decomposed.
             if self._is_named(turn.guard) or not trial.has_failed:
                 self._warn(point, str(error).strip().partition("\n")[0] or type(error).__name__)
         self._note(trial, path, [*turn.before, ~turn.guard.fact])
 
     def _path_of(self, trial: Trial, branch: Guard) -> _Path:
-        if trial.program and (known := next((x for x in self._paths if x.takes(trial)), None)):
+        if isinstance(trial.outcome, Exception):
+            raise trial.outcome
+        if known := next((x for x in self._paths if x.takes(trial)), None):
             return known
         path = _Path.of(trial, self._decompose)
         if path.method.signature != self._paths[0].method.signature:
             raise UnsupportedError("the outputs differ in number, type or rank")
+        if not self._is_named(branch):
+            self._check(path.method)
         self._paths.append(path)
         self._branches.append(branch)
         return path

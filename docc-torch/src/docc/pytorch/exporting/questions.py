@@ -62,7 +62,7 @@ def _caller(frame: FrameType) -> FrameType:
 class _KeepsSizes(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], torch.SymInt | torch.SymFloat):
-            return torch.sym_int(args[0])  # type: ignore[no-untyped-call]
+            return torch.sym_int(args[0])
         return int(*args, **kwargs)
 
     def __instancecheck__(cls, value: object) -> bool:

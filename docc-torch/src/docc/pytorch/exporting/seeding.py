@@ -9,6 +9,7 @@ becomes
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from unittest.mock import patch
@@ -32,7 +33,9 @@ def new_generator() -> Source:
 
 
 def seeded(method: Traced, generator: Source) -> Traced:
-    """It changes the graph."""
+    if not any(map(is_random, method.aten.graph.nodes)):
+        return method
+    method = replace(method, aten=fx.GraphModule(method.aten, copy.deepcopy(method.aten.graph)))
     graph, aten = method.aten.graph, torch.ops.aten
     # Models that skip layers in training draw a number in any mode, and then leave it unused.
     for node in [x for x in graph.nodes if is_random(x) and not x.users]:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import sympy
@@ -141,13 +141,16 @@ class Tracer:
         """Sizes of 0 and 1 are fixed. The others vary as far as the model's path allows."""
         return self._trace(declared, point, is_oblivious, as_declared=False)
 
-    def _trace(self, *given: Any, as_declared: bool) -> Trial:
+    def _trace(
+        self, declared: Declared, point: Point, is_oblivious: bool, as_declared: bool
+    ) -> Trial:
         """Where a built-in may have fixed a size, it tries stand-ins. The example must agree."""
-        trial = self._export(*given, as_declared, self._converters)
+        export = partial(self._export, declared, point, is_oblivious, as_declared)
+        trial = export(self._converters)
         better, converters = trial, self._converters
         while not better.has_failed and better.questions.converters.keys() - converters.keys():
             converters = converters | better.questions.converters
-            better = self._export(*given, as_declared, converters)
+            better = export(converters)
         if better is trial or _is_objection(better.outcome):
             return better
         if better.has_failed or not better.computes_like(trial, trial.point):
