@@ -1,5 +1,6 @@
 """The host code: replay, faults, failures of the driver, and the check of matrix instructions."""
 
+import contextlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -60,6 +61,42 @@ def test_a_repeated_call_is_one_graph(own_library, stand_in):
         chain.run(first, rows)
         chain.run(first, rows)
     assert panel.graphs - graphs == 30
+
+
+def test_a_graph_follows_a_size_that_few_of_its_kernels_have(own_library, stand_in):
+    program, panel = own_library, stand_in.panel
+    program.output(program.input(program.symbol(4)) + 1)
+    x = program.input(8)
+    program.output(x + 2, x * 3)
+    loaded = compile_sdfg(program.sdfg, program.target).load()
+    buffers = [loaded.allocate(20_000) for _ in range(5)]
+    addresses, graphs = [buffer.address for buffer in buffers], panel.graphs
+    loaded.copy_in(addresses[0], x := np.arange(5000, dtype=np.float32))
+
+    def run(size):
+        loaded.run(addresses, [size], 1)
+
+    for size in range(1, 600, 100):
+        run(size)
+        loaded.copy_out(y := np.empty(size + 1, np.float32), addresses[2])
+        np.testing.assert_array_equal(y, [*x[:size] + 1, np.nan])
+    assert (panel.launches, panel.graph_launches, panel.node_changes) == (3, 5, 4)
+    assert panel.graphs == graphs + 1
+
+    for countdown in range(1, 8):
+        panel.failing_call = panel.calls + countdown
+        with contextlib.suppress(TargetError):
+            run(600 + countdown)
+        panel.failing_call = 0
+        run(600 + countdown)
+        loaded.copy_out(y := np.empty(600 + countdown, np.float32), addresses[2])
+        np.testing.assert_array_equal(y, x[: len(y)] + 1)
+
+    # HIP would otherwise run out of memory in the end.
+    stand_in.reset()
+    for n in range(4200):
+        run(1 + n % 40)
+    assert panel.node_changes == 4200 - (3 if program.target.name == "rocm" else 2)
 
 
 def test_threads_share_a_library(program):

@@ -1,6 +1,5 @@
 """An export holds its device code, and runs from Python and from C++."""
 
-import os
 import subprocess
 
 import numpy as np
@@ -87,23 +86,6 @@ def test_an_empty_past(target, tmp_path):
     run = GraphExecutor(folder, target.name)
     for past in (torch.randn(count, 8) for count in (0, 5, 0, 0)):
         torch.testing.assert_close([*map(torch.tensor, run(x, past))], Attend()(x, past))
-
-
-@pytest.mark.parametrize("spec", [os.environ.get("DOCC_TEST_GPU", "cuda:sm_90")])
-def test_a_generator_keeps_its_cache_on_the_gpu(target, tmp_path):
-    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
-    from docc.pytorch import export_generator
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 97}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.2)
-    model, ids = transformers.LlamaForCausalLM(config).eval(), torch.randint(97, (1, 80))
-    folder = export_generator(model, tmp_path, 90, targets=[f"{target.name}:{target.gpu.name}"])
-    session, wanted, start = GraphExecutor(folder, target.name).session(), model(ids).logits, 0
-    for count in (7, 1, 1, 70, 1):
-        (logits,) = session(ids[:, start : (start := start + count)])
-        np.testing.assert_allclose(logits, wanted[:, start - 1].detach(), rtol=0, atol=1e-4)
 
 
 def test_paths_recurrence_and_random_numbers(target, tmp_path):

@@ -68,7 +68,7 @@ def test_sizes_that_are_known_only_at_run_time(program):
 
 @pytest.mark.parametrize("math", ["fast", "strict"])
 def test_few_deep_products_are_split_under_fast_math(program, math):
-    x, weight = program.input(2, 2048), program.parameter(64, 2048)
+    x, weight = program.input(8, 2048), program.parameter(64, 2048)
     program.output(products.linear(x, weight, program.parameter(64)))
     compiled = program.check(math=math)
     assert len(compiled.signature.kernels) == (2 if math == "fast" else 1)

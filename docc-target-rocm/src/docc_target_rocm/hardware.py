@@ -2,6 +2,9 @@
 
 In the 16 x 16 instructions, lane l serves row l % 16 of A and column l % 16 of B, for quarter
 l // 16 of the depth. It holds rows 4 * (l // 16) to 4 * (l // 16) + 3 of column l % 16 of the sums.
+
+`docc_hip.h` gives them their operands the other way round, which transposes the sums. A lane then
+has sums of the row that it serves, and so attention's weights can stay in its registers.
 """
 
 from __future__ import annotations
@@ -26,7 +29,7 @@ def _two_registers(lane: Size) -> list[tuple[Size, Size]]:
 
 
 def _sums(lane: Size) -> list[tuple[Size, Size]]:
-    return [(lane // 16 * 4 + i, lane % 16) for i in range(4)]
+    return [(lane % 16, lane // 16 * 4 + i) for i in range(4)]
 
 
 # The one for float32 rounds nothing, so it needs no leave.

@@ -52,12 +52,20 @@ class MatrixInstruction:
 
     @property
     def takes_its_sums(self) -> bool:
-        """Whether a lane's sums of neighbouring instructions, two to a register, are its `a`."""
+        """Whether a lane's sums of neighbouring instructions can be its `a` of another product."""
+        lanes = range(self.rows * self.columns // len(self.c(0)))
+        if not self.loads_fragments:
+            # The lane meets the depth in an order of its own: see `depth_of_sum` in fragments.py.
+            return all(
+                [*self.c(lane)] == [(row, k // len(self.a(0)) * 4 + i) for i in range(4)]
+                for lane in lanes
+                for row, k in self.a(lane)
+            )
         starts = range(0, 2 * self.depth, self.columns)
         return self.dtype.is_half and all(
             [(row, 2 * k + half) for row, k in self.a(lane) for half in (0, 1)]
             == [(row, start + column) for start in starts for row, column in self.c(lane)]
-            for lane in range(self.rows * self.columns // len(self.c(0)))
+            for lane in lanes
         )
 
     @property

@@ -13,6 +13,7 @@ from docc.codegen.loops import Function, Name, intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task
 from docc.gpu.hardware import Gpu, MatrixInstruction
 from docc.gpu.kernels import wide
+from docc.gpu.kernels.choice import ByRows
 from docc.gpu.kernels.fragments import panel_depth
 from docc.gpu.kernels.gemm import TiledMatmul
 from docc.gpu.kernels.maps import write_map
@@ -51,6 +52,8 @@ class DeviceFunction(Function):
 @dataclass(frozen=True)
 class _GridKernel(Kernel):
     blocks: Size = 1
+    others: tuple[_GridKernel, ...] = ()
+    """For the same node. On any call, at most one of all these has blocks."""
 
 
 class GpuScheduler(Scheduler):
@@ -60,7 +63,16 @@ class GpuScheduler(Scheduler):
         self._checks: dict[MatrixInstruction, DeviceFunction] = {}
 
     def kernel(self, task: Task, name: str) -> Kernel:
-        task = replace(task, node=task.node.rewritten(_with_wrapping))
+        node = task.node.rewritten(_with_wrapping)
+        if not (isinstance(node, Library) and isinstance(node.operation, ByRows)):
+            return self._kernel(replace(task, node=node), name)
+        kernels = []
+        for label, case, is_chosen in node.operation.cases(node):
+            kernel = self._kernel(replace(task, node=case), f"{name}_{label}")
+            kernels.append(replace(kernel, blocks=kernel.blocks * is_chosen))
+        return replace(kernels[0], others=tuple(kernels[1:]))
+
+    def _kernel(self, task: Task, name: str) -> _GridKernel:
         node, writer = task.node, self._writer(task)
         if isinstance(node, Map):
             if node.update:
@@ -89,8 +101,8 @@ class GpuScheduler(Scheduler):
                 arguments.insert(0, intrinsic("docc_transient", CALL, launch.scratch))
             words = [x if isinstance(x, Symbol) else intrinsic("docc_word", x) for x in arguments]
             timer = -1 if launch.timer is None else launch.timer
-            steps.append([batch.reference(launch.kernel.function), launch.kernel.blocks, timer])
-            steps[-1] += words
+            for kernel in (launch.kernel, *launch.kernel.others):
+                steps.append([batch.reference(kernel.function), kernel.blocks, timer, *words])
         # `prepare` has no sizes to read.
         used = frozenset().union(*(free(word) for step in steps for word in step))
         for position, symbol in enumerate(self.symbols):

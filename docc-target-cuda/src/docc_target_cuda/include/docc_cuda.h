@@ -35,6 +35,10 @@ DOCC_INLINE float docc_round_to_tf32_float32(float x) { return __uint_as_float(p
 #define docc_narrow_bfloat16 ptx_cvt_bf16_f32
 #define docc_fma_bfloat16_pair ptx_fma_bf16x2
 #endif
+#if __CUDA_ARCH__ >= 610
+#define docc_dot_int8 ptx_dp4a_s32_s32
+#define docc_dot_uint8 ptx_dp4a_u32_s32
+#endif
 #define docc_quick_exp(x) ptx_ex2_approx((x) * 1.44269504f)
 #define docc_quick_max fmaxf
 

@@ -46,6 +46,7 @@ static const docc_binding bindings[] = {
     {&driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode"},
     {&driver.create_graph, "cuGraphCreate"},
     {&driver.add_kernel, "cuGraphAddKernelNode_v2"},
+    {&driver.change_kernel, "cuGraphExecKernelNodeSetParams_v2"},
     {&driver.instantiate, "cuGraphInstantiateWithFlags"},
     {&driver.destroy_graph, "cuGraphDestroy"},
     {&driver.launch_replay, "cuGraphLaunch"},

@@ -42,6 +42,11 @@ DOCC_EMULATED int cuGraphAddKernelNode_v2(work **node, list *graph, work *const 
                     it->kernelParams, it->extra);
 }
 
+DOCC_EMULATED int cuGraphExecKernelNodeSetParams_v2(list *replay, work *node, const node_params *it) {
+  return change_kernel(replay, node, it->func, it->gridDim, it->blockDim, it->sharedMemBytes, it->kernelParams,
+                       it->extra);
+}
+
 /* A context is the number of its device, plus one. */
 static _Thread_local struct {
   intptr_t contexts[16];

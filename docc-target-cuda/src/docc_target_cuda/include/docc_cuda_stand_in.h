@@ -64,6 +64,13 @@ static inline uint16_t ptx_cvt_bf16_f32(float x) {
 DOCC_FMA_PTX(f16)
 DOCC_FMA_PTX(bf16)
 
+template <class Byte> static inline int32_t ptx_dp4a(uint32_t a, uint32_t b, int32_t c) {
+  for (int i = 0; i < 4; i++) c += (Byte)(a >> 8 * i) * (int8_t)(b >> 8 * i);
+  return c;
+}
+#define ptx_dp4a_s32_s32 ptx_dp4a<int8_t>
+#define ptx_dp4a_u32_s32 ptx_dp4a<uint8_t>
+
 static inline float ptx_ex2_approx(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 #define fmaxf __builtin_fmaxf
 

@@ -114,6 +114,14 @@ DOCC_UNARY_PTX(ptx_ex2_approx, float, "=f", float, "f", "ex2.approx.ftz.f32")
 DOCC_FMA_PTX(f16x2)
 DOCC_FMA_PTX(bf16x2)
 
+#define DOCC_DP4A(type)                                                                              \
+  static __device__ __forceinline__ int32_t ptx_dp4a_##type##_s32(uint32_t a, uint32_t b, int32_t c) { \
+    asm("dp4a." #type ".s32 %0, %1, %2, %3;" : "=r"(c) : "r"(a), "r"(b), "r"(c));                    \
+    return c;                                                                                        \
+  }
+DOCC_DP4A(s32)
+DOCC_DP4A(u32)
+
 /* Past the first level of cache: the block reads these bytes only once. */
 static __device__ __forceinline__ void ptx_cp_async_16(void *target, const void *source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"

@@ -59,6 +59,14 @@ template <class T> DOCC_INLINE T docc_compare_and_swap(T *place, T expected, T w
 #define docc_quick_exp(x) __builtin_amdgcn_exp2f((x) * 1.44269504f)
 #define docc_quick_max __builtin_fmaxf
 
+/* The flags tell which operands have signs, and last that the sum does not saturate. */
+#if defined __GFX11__ || defined __GFX12__
+#define docc_dot_int8(a, b, sum) __builtin_amdgcn_sudot4(true, a, true, b, sum, false)
+#define docc_dot_uint8(a, b, sum) __builtin_amdgcn_sudot4(false, a, true, b, sum, false)
+#elif defined __gfx908__ || defined __gfx90a__ || defined __gfx942__ || defined __gfx950__ || defined __gfx1030__
+#define docc_dot_int8(a, b, sum) __builtin_amdgcn_sdot4(a, b, sum, false)
+#endif
+
 /* Only instructions that are used need exist on the architecture. */
 
 typedef float docc_sums __attribute__((vector_size(16)));
@@ -66,9 +74,10 @@ typedef uint32_t docc_two_words __attribute__((vector_size(8)));
 typedef _Float16 docc_four_halves __attribute__((vector_size(8)));
 typedef short docc_four_shorts __attribute__((vector_size(8)));
 
+/* hardware.py says why the operands change places. */
 #define DOCC_MFMA(instruction, sums, a, b)                                                    \
   docc_sums c = {sums[0], sums[1], sums[2], sums[3]};                                         \
-  c = instruction(a, b, c, 0, 0, 0);                                                          \
+  c = instruction(b, a, c, 0, 0, 0);                                                          \
   sums[0] = c[0], sums[1] = c[1], sums[2] = c[2], sums[3] = c[3];
 
 DOCC_INLINE void docc_mfma_f32(float *sums, float a, float b) {

@@ -14,6 +14,9 @@ typedef struct {
 #define DOCC_KERNEL_NODE(kernel, blocks, threads, arguments) \
   &(docc_kernel_node){{threads, 1, 1}, NULL, kernel, {blocks, 1, 1}, arguments}
 
+/* Each change of a node takes new device memory for its arguments, which HIP frees only with the graph. */
+#define DOCC_MOST_CHANGES 4096
+
 static struct {
   const char *(*describe_error)(int code);
   int (*select_device)(int index);
@@ -41,6 +44,7 @@ static const docc_binding bindings[] = {
     {&driver.exchange_capture_mode, "hipThreadExchangeStreamCaptureMode"},
     {&driver.create_graph, "hipGraphCreate"},
     {&driver.add_kernel, "hipGraphAddKernelNode"},
+    {&driver.change_kernel, "hipGraphExecKernelNodeSetParams"},
     {&driver.instantiate, "hipGraphInstantiateWithFlags"},
     {&driver.destroy_graph, "hipGraphDestroy"},
     {&driver.launch_replay, "hipGraphLaunch"},

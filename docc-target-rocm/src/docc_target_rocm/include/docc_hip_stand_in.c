@@ -44,6 +44,11 @@ DOCC_EMULATED int hipGraphAddKernelNode(work **node, list *graph, work *const *e
                     it->kernelParams, it->extra);
 }
 
+DOCC_EMULATED int hipGraphExecKernelNodeSetParams(list *replay, work *node, const node_params *it) {
+  return change_kernel(replay, node, it->func, it->gridDim, it->blockDim, it->sharedMemBytes, it->kernelParams,
+                       it->extra);
+}
+
 static _Thread_local int selected;
 
 static int current_device(void) { return selected; }

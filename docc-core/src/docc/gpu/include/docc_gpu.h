@@ -20,6 +20,8 @@
 
      docc_widen_float16(x), docc_narrow_float16(x), docc_narrow_bfloat16(x)
      docc_fma_float16_pair(a, b, c), docc_fma_bfloat16_pair(a, b, c)   of two elements in each word
+     docc_dot_int8(a, b, sum)        adds the four products of two words' signed bytes
+     docc_dot_uint8(a, b, sum)       the same, where the bytes of `a` have no sign
      docc_quick_exp(x)               may lose a few bits, and give zero for a subnormal result
      docc_quick_max(a, b)            may drop a NaN */
 #ifndef DOCC_GPU_H
@@ -130,6 +132,23 @@ template <class V> DOCC_INLINE uint16_t docc_lane_float16(V vector, int n) {
   DOCC_IN_PAIRS(mul, type, a, b, 0x80008000u)
 DOCC_HALF_ARITHMETIC(float16, 0x3c003c00u)
 DOCC_HALF_ARITHMETIC(bfloat16, 0x3f803f80u)
+
+/* Bytes travel four to a register. Their sums wrap. */
+
+typedef docc_uint32x4 docc_int8x16, docc_uint8x16;
+
+#ifndef docc_dot_int8
+DOCC_INLINE int32_t docc_dot_int8(uint32_t a, uint32_t b, uint32_t sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (int8_t)(a >> shift) * (int8_t)(b >> shift);
+  return sum;
+}
+#endif
+#ifndef docc_dot_uint8
+/* Flipping the top bit takes 128 from each byte. */
+DOCC_INLINE int32_t docc_dot_uint8(uint32_t a, uint32_t b, int32_t sum) {
+  return (uint32_t)docc_dot_int8(a ^ 0x80808080u, b, sum) - docc_dot_int8(0x80808080u, b, 0);
+}
+#endif
 
 template <class T> DOCC_INLINE T docc_shuffle(T value, int mask) {
   union { uint32_t words[2]; T value; } both = {{0, 0}};

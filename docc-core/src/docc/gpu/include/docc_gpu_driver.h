@@ -29,9 +29,10 @@ static struct {
   int (*is_capturing)(void *stream, int *status);
   int (*begin_capture)(void *stream, int mode); /* These two may be bound, and are never called. */
   int (*end_capture)(void *stream, void **graph);
-  int (*exchange_capture_mode)(int *mode); /* These three are for targets with DOCC_KERNEL_NODE. */
+  int (*exchange_capture_mode)(int *mode); /* These four are for targets with DOCC_KERNEL_NODE. */
   int (*create_graph)(void **graph, unsigned flags);
   int (*add_kernel)(void **node, void *graph, void *const *earlier, size_t count, const void *kernel_node);
+  int (*change_kernel)(void *replay, void *node, const void *kernel_node);
   int (*instantiate)(void **replay, void *graph, unsigned long long flags);
   int (*destroy_graph)(void *graph);
   int (*launch_replay)(void *replay, void *stream);
@@ -58,7 +59,8 @@ typedef struct {
 
 /* A target's file defines these, DOCC_DLPACK_TYPE, and `bindings`: a list that ends with a null.
    To have calls replayed, it also defines DOCC_KERNEL_NODE(kernel, blocks, threads, arguments),
-   which gives the address of what `add_kernel` takes. */
+   which gives the address of what `add_kernel` takes. It may define DOCC_MOST_CHANGES: after that
+   many calls of `change_kernel`, a graph is built anew. */
 static const char *docc_driver_error(int code);
 static int docc_driver_enter(int index, int32_t *previous);
 static int docc_driver_leave(int32_t previous);

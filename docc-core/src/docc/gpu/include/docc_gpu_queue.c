@@ -4,11 +4,17 @@
    launched kernel by kernel, and one that comes a second time with the very same words becomes a
    graph that is replayed from then on. Allocators reuse their blocks, so a model soon settles on a few.
 
+   The length of a key-value cache never comes twice. But few kernels depend on it, so a new batch
+   inherits the graph of the one before, and only the nodes that differ are changed.
+
    Graphs are built node by node. While any stream is captured, in whatever mode, a thread that waits
    for the whole device gets an error. */
 
 #ifndef DOCC_KERNEL_NODE
 #define DOCC_KERNEL_NODE(...) NULL
+#endif
+#ifndef DOCC_MOST_CHANGES
+#define DOCC_MOST_CHANGES INT64_MAX
 #endif
 
 enum {
@@ -19,9 +25,17 @@ enum {
 };
 
 typedef struct {
+  void *graph, *replay; /* The second is launched. Changing it takes a node of the first. */
+  int64_t changes, node_count;
+  void *nodes[];
+} graph;
+
+typedef struct {
   int64_t *words, length, last_use;
   const docc_faults *faults;
-  void *replay;
+  void *stream; /* That it first came on. */
+  bool has_recurred;
+  graph *graph;
 } batch;
 
 typedef struct {
@@ -75,7 +89,8 @@ typedef struct {
   const int64_t *step;
   const docc_faults *faults;
   void *stream;
-  void *graph, *last_node; /* With a graph, the steps become its nodes and nothing runs. */
+  graph *graph; /* With one, nothing runs. A step becomes a new node of it, or changes `node`. */
+  void *node;
 } launch;
 
 static int32_t launch_step(void *context) {
@@ -93,19 +108,21 @@ static int32_t launch_step(void *context) {
     arguments[n] = (void *)&words[n];
   }
   arguments[count] = &launch->faults;
-  void *function = launch->kernels[launch->step[0]], *earlier = launch->last_node;
-  if (launch->graph)
-    return checked(driver.add_kernel(&launch->last_node, launch->graph, earlier ? &earlier : NULL, earlier != NULL,
-                                     DOCC_KERNEL_NODE(function, blocks, kernel->threads, arguments)),
-                   "add a kernel to a graph");
-  return checked(driver.launch(function, blocks, 1, 1, kernel->threads, 1, 1, 0, launch->stream, arguments, NULL),
-                 "launch a kernel");
+  void *function = launch->kernels[launch->step[0]];
+  graph *graph = launch->graph;
+  if (!graph)
+    return checked(driver.launch(function, blocks, 1, 1, kernel->threads, 1, 1, 0, launch->stream, arguments, NULL),
+                   "launch a kernel");
+  const void *described = DOCC_KERNEL_NODE(function, blocks, kernel->threads, arguments);
+  if (launch->node) return checked(driver.change_kernel(graph->replay, launch->node, described), "change a graph");
+  void **node = &graph->nodes[graph->node_count++], **earlier = node == graph->nodes ? NULL : node - 1;
+  return checked(driver.add_kernel(node, graph->graph, earlier, earlier != NULL, described), "add a kernel to a graph");
 }
 
 static int32_t launch_steps(launch launch, int64_t length, double *timers) {
   for (const int64_t *end = launch.step + length; launch.step < end; launch.step = next_step(launch.step)) {
     double seconds;
-    if (timers && launch.step[2] >= 0) {
+    if (timers && launch.step[1] > 0 && launch.step[2] >= 0) {
       PASS_ON(time_on(launch.stream, launch_step, &launch, &seconds));
       timers[launch.step[2]] += seconds;
     } else {
@@ -165,7 +182,7 @@ static int32_t load(gpu *gpu, const docc_call *call) {
   }
   TRY(driver.map_from_host((void **)&gpu->mapped_faults, (void *)gpu->faults, 0), "map host memory");
   const char *replays = getenv("DOCC_GPU_REPLAY");
-  gpu->replays = driver.add_kernel && (!replays || strcmp(replays, "0"));
+  gpu->replays = driver.change_kernel && (!replays || strcmp(replays, "0"));
 
   void **kernels = calloc(docc_code.kernel_count + docc_code.image_count, sizeof(void *));
   if (!kernels) return fail("the host is out of memory");
@@ -194,53 +211,107 @@ static int32_t load_beside_captures(gpu *gpu, const docc_call *call) {
 
 /* Replaying */
 
-static int32_t build_graph(gpu *gpu, batch *batch) {
-  launch steps = {gpu->kernels, batch->words, batch->faults};
-  TRY(driver.create_graph(&steps.graph, 0), "begin a graph");
-  int32_t status = launch_steps(steps, batch->length, NULL);
-  void *replay;
-  if (!status) status = checked(driver.instantiate(&replay, steps.graph, 0), "instantiate a graph");
-  if (!status) batch->replay = replay;
-  int code = driver.destroy_graph(steps.graph);
-  return status ? status : checked(code, "free a graph");
+static int64_t count_kernels(const int64_t *words, int64_t length) {
+  int64_t count = 0;
+  for (const int64_t *step = words; step < words + length; step = next_step(step)) count += step[1] > 0;
+  return count;
 }
 
 /* The driver keeps a graph that is still running until it has finished. */
-static int32_t remember(gpu *gpu, batch *oldest, const launch *steps, int64_t length) {
-  void *replay = oldest->replay;
-  free(oldest->words);
-  *oldest = (batch){malloc(length * sizeof(int64_t)), 0, ++gpu->clock, steps->faults, NULL};
-  if (oldest->words) memcpy(oldest->words, steps->step, (oldest->length = length) * sizeof(int64_t));
-  return replay ? checked(driver.destroy_replay(replay), "free a graph") : 0;
+static int drop_graph(batch *batch) {
+  graph *old = batch->graph;
+  if (!old) return 0;
+  int first = old->replay ? driver.destroy_replay(old->replay) : 0;
+  int second = old->graph ? driver.destroy_graph(old->graph) : 0;
+  free(old), batch->graph = NULL;
+  return first ? first : second;
+}
+
+static int32_t build_graph(gpu *gpu, batch *batch) {
+  graph *fresh = calloc(1, sizeof(graph) + count_kernels(batch->words, batch->length) * sizeof(void *));
+  if (!(batch->graph = fresh)) return fail("the host is out of memory");
+  TRY(driver.create_graph(&fresh->graph, 0), "begin a graph");
+  PASS_ON(launch_steps((launch){gpu->kernels, batch->words, batch->faults, NULL, fresh}, batch->length, NULL));
+  return checked(driver.instantiate(&fresh->replay, fresh->graph, 0), "instantiate a graph");
+}
+
+static bool differs(const int64_t *step, const int64_t *other) {
+  return step[1] > 0 && memcmp(step, other, (next_step(step) - step) * sizeof(int64_t));
+}
+
+/* How many nodes must change to turn the graph of `old` into that of `fresh`, or -1 if that cannot be.
+   A batch that has recurred keeps its graph. So does another stream, or the two would take turns. */
+static int64_t count_changes(const batch *old, const batch *fresh) {
+  if (old->has_recurred || old->length != fresh->length || old->faults != fresh->faults ||
+      old->stream != fresh->stream)
+    return -1;
+  int64_t count = 0;
+  for (const int64_t *step = fresh->words; step < fresh->words + fresh->length; step = next_step(step)) {
+    const int64_t *other = old->words + (step - fresh->words);
+    if (step[0] != other[0] || (step[1] > 0) != (other[1] > 0)) return -1;
+    count += differs(step, other);
+  }
+  return count;
+}
+
+static int32_t inherit_graph(gpu *gpu, batch *old, batch *fresh) {
+  graph *graph = fresh->graph = old->graph;
+  old->graph = NULL;
+  launch change = {gpu->kernels, fresh->words, fresh->faults, NULL, graph};
+  for (void **node = graph->nodes; change.step < fresh->words + fresh->length; change.step = next_step(change.step)) {
+    if (change.step[1] > 0) change.node = *node++;
+    if (!differs(change.step, old->words + (change.step - fresh->words))) continue;
+    graph->changes++;
+    PASS_ON(launch_step(&change));
+  }
+  return 0;
+}
+
+/* A new batch gets a graph only if it is much like an earlier one. */
+static int32_t find_graph(gpu *gpu, batch *fresh) {
+  batch *latest = NULL;
+  for (batch *old = gpu->batches; old < gpu->batches + REMEMBERED_BATCHES; old++)
+    if (old != fresh && (!latest || old->last_use > latest->last_use) && count_changes(old, fresh) >= 0) latest = old;
+  if (!latest) return 0;
+  if (!latest->graph)
+    return 2 * count_changes(latest, fresh) < count_kernels(fresh->words, fresh->length) ? build_graph(gpu, fresh) : 0;
+  if (latest->graph->changes < DOCC_MOST_CHANGES) return inherit_graph(gpu, latest, fresh);
+  TRY(drop_graph(latest), "free a graph");
+  return build_graph(gpu, fresh);
+}
+
+/* In the place of the one that was used longest ago, if it is new. */
+static int32_t remember(gpu *gpu, const launch *steps, int64_t length, batch **found) {
+  const size_t bytes = length * sizeof(int64_t);
+  batch *oldest = gpu->batches;
+  for (batch *known = gpu->batches; known < gpu->batches + REMEMBERED_BATCHES; known++) {
+    if (known->length == length && known->faults == steps->faults && !memcmp(known->words, steps->step, bytes))
+      return known->has_recurred = true, *found = known, 0;
+    if (known->last_use < oldest->last_use) oldest = known;
+  }
+  TRY(drop_graph(oldest), "free a graph");
+  int64_t *words = realloc(oldest->words, bytes);
+  if (!words) return fail("the host is out of memory");
+  *(*found = oldest) = (batch){memcpy(words, steps->step, bytes), length, 0, steps->faults, steps->stream};
+  return 0;
 }
 
 static int32_t launch_or_replay(gpu *gpu, launch steps, int64_t length) {
-  batch *oldest = gpu->batches;
-  for (batch *batch = gpu->batches; batch < gpu->batches + REMEMBERED_BATCHES; batch++) {
-    if (batch->length == length && batch->faults == steps.faults &&
-        !memcmp(batch->words, steps.step, length * sizeof(int64_t))) {
-      batch->last_use = ++gpu->clock;
-      if (!batch->replay) PASS_ON(build_graph(gpu, batch));
-      return checked(driver.launch_replay(batch->replay, steps.stream), "launch a graph");
-    }
-    if (batch->last_use < oldest->last_use) oldest = batch;
-  }
-  PASS_ON(remember(gpu, oldest, &steps, length));
-  return launch_steps(steps, length, NULL);
-}
-
-static bool is_worth_a_graph(const int64_t *words, int64_t length) {
-  int count = 0;
-  for (const int64_t *step = words; step < words + length && count < SHORTEST_GRAPH; step = next_step(step))
-    count += step[1] > 0;
-  return count == SHORTEST_GRAPH;
+  batch *batch;
+  PASS_ON(remember(gpu, &steps, length, &batch));
+  batch->last_use = ++gpu->clock;
+  int32_t status = batch->graph ? 0 : (batch->has_recurred ? build_graph : find_graph)(gpu, batch);
+  /* A graph that is half made is of no use. The first failure is the one to report. */
+  if (status) return drop_graph(batch), status;
+  if (!batch->graph) return launch_steps(steps, length, NULL);
+  return checked(driver.launch_replay(batch->graph->replay, steps.stream), "launch a graph");
 }
 
 static int32_t submit(gpu *gpu, const docc_call *call, const int64_t *words, int64_t length) {
   PASS_ON(take_fault(gpu, 0));
   if (!gpu->kernels) PASS_ON(load_beside_captures(gpu, call));
   launch steps = {gpu->kernels, words, gpu->mapped_faults + fault_place(call), call->stream};
-  if (call->seconds || !gpu->replays || !is_worth_a_graph(words, length))
+  if (call->seconds || !gpu->replays || count_kernels(words, length) < SHORTEST_GRAPH)
     return launch_steps(steps, length, call->seconds);
   /* A caller who captures a graph of their own gets the kernels in that. */
   int is_captured;

@@ -14,7 +14,7 @@ the second.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,13 +23,13 @@ from docc.codegen.loops import Pointer, intrinsic
 from docc.gpu.hardware import MatrixInstruction
 from docc.gpu.kernels import wide
 from docc.gpu.kernels.fetching import Fetch, arrive, end_group, rounded
-from docc.gpu.kernels.fragments import Panel, panel_depth
+from docc.gpu.kernels.fragments import Panel, depth_of_sum, panel_depth
 from docc.gpu.kernels.tiles import Arena, BlockTile, Sums
 from docc.gpu.kernels.writer import MatrixOperation, Result, Writer
 from docc.sdfg.dtypes import float32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
-from docc.sdfg.operations import Attention
+from docc.sdfg.operations import Attending
 from docc.sdfg.scalar import (
     FALSE,
     TRUE,
@@ -54,7 +54,7 @@ _MOST_WARPS = 4
 
 @dataclass(frozen=True)
 class FusedAttention(MatrixOperation):
-    attention: Attention
+    attention: Attending
     instruction: MatrixInstruction
     queries: int
     keys: int
@@ -102,7 +102,7 @@ class FusedAttention(MatrixOperation):
             product = reduce("add", [e], terms)
             score = self.attention.score(product, bias[0] if bias else None, (*batch, query, key))
             peak = reduce("max", [key], score)
-            weight = op("exp", score - _finite(peak))
+            weight = op("exp", score - finite(peak))
             term = select(self._sees(query, key), weight * widen(v.at(*batch, key, f)), 0)
             sums = reduce("add", [key], term)
             return sums * self.attention.share(peak, reduce("add", [key], weight))
@@ -126,11 +126,19 @@ class FusedAttention(MatrixOperation):
         for lines, depth in self.panels:
             panels.append(Panel(self.instruction, free, lines, depth))
             free = free.moved(lines * depth)
-        q_rows, k_rows = (Field.of(x.shape[-2:], _within(x, batch)) for x in (q, k))
+        q_rows = Field.of(q.shape[-2:], partial(q.at, *batch))
+        # Each column of the scores gets the key whose value it will meet.
+        k_rows = Field.of(
+            (steps * self.keys, k.shape[-1]),
+            lambda n, e: k.at(*batch, smaller(depth_of_sum(self.instruction, n), key_count - 1), e),
+        )
         v_columns = Field.of(v.shape[:-3:-1], lambda f, key: v.at(*batch, key, f))
-        queries = Fetch(writer, panels[0], q_rows, lambda _: (first, 0), 1)
-        keys = Fetch(writer, panels[1], k_rows, lambda step: (step * self.keys, 0), steps)
-        values = Fetch(writer, panels[2], v_columns, lambda step: (0, step * self.keys), steps)
+        # The tiles are as large as they can be if the operands need no registers on their way.
+        is_full = self.instruction.takes_its_sums and writer.gpu.copies_ahead
+        fetch_of = partial(Fetch, writer, is_short_of_registers=is_full)
+        queries = fetch_of(panels[0], q_rows, lambda _: (first, 0), 1)
+        keys = fetch_of(panels[1], k_rows, lambda step: (step * self.keys, 0), steps)
+        values = fetch_of(panels[2], v_columns, lambda step: (0, step * self.keys), steps)
         with body.when(op("lt", 0, steps)):
             for fetch in (queries, keys):
                 fetch.start(0)
@@ -193,18 +201,22 @@ class FusedAttention(MatrixOperation):
             bias = Field.of(
                 whole_tiles, lambda *at: guarded(given.at(*at), op("lt", at[-1], shape[1]))
             )
-        for each in products.each():
-            query, key = smaller(corner[0] + each.row, shape[0] - 1), corner[1] + each.column
-            body.store(each.value, unmasked.score(each.value, bias, (*batch, query, key)))
+
+        def scores() -> Iterator[tuple[Size, Size, Memlet]]:
+            for row, column, value, _ in products.each():
+                yield corner[0] + row, corner[1] + depth_of_sum(self.instruction, column), value
+
+        for query, key, value in scores():
+            at = *batch, smaller(query, shape[0] - 1), key
+            body.store(value, unmasked.score(value, bias, at))
 
         def is_open(query: Size, key: Size) -> Expr:
             return op("lt", key, shape[1]) & self._sees(query, key)
 
         if (is_masked := ~is_open(corner[0], corner[1] + self.keys - 1)) is not FALSE:
             with body.when(is_masked):
-                for each in products.each():
-                    counts = is_open(corner[0] + each.row, corner[1] + each.column)
-                    body.store(each.value, select(counts, each.value, -math.inf))
+                for query, key, value in scores():
+                    body.store(value, select(is_open(query, key), value, -math.inf))
 
     def _mend(
         self, writer: Writer, operands: Sequence[Field], at: Sequence[Size], value: Expr, lane: Axis
@@ -250,19 +262,19 @@ class _RunningSoftmax:
         with self._rows() as n:
             body.store(bases.at(n), peaks.at(n))
         for each in scores.each():
-            body.store(bases.at(each.own_row), _larger(bases.at(each.own_row), each.value))
+            body.store(bases.at(each.own_row), quick_max(bases.at(each.own_row), each.value))
         with self._rows() as n:
-            peak = scores.along_row(_larger, bases.at(n))
-            body.store(bases.at(n), _finite(peak))
-            body.store(factors.at(n), _exp(peaks.at(n) - bases.at(n)))
+            peak = scores.along_row(quick_max, bases.at(n))
+            body.store(bases.at(n), finite(peak))
+            body.store(factors.at(n), quick_exp(peaks.at(n) - bases.at(n)))
             body.store(totals.at(n), totals.at(n) * factors.at(n))
             body.store(peaks.at(n), peak)
         for each in scores.each():
-            body.store(each.value, _exp(each.value - bases.at(each.own_row)))
+            body.store(each.value, quick_exp(each.value - bases.at(each.own_row)))
             body.store(totals.at(each.own_row), totals.at(each.own_row) + each.value)
         self._scale(factors)
 
-    def normalise(self, attention: Attention) -> None:
+    def normalise(self, attention: Attending) -> None:
         with self._rows() as n:
             total = self.sums.along_row(partial(op, "add"), self._totals.at(n))
             self.body.store(self._totals.at(n), attention.share(self._peaks.at(n), total))
@@ -286,19 +298,15 @@ def _staged(weights: Sums, panel: Panel) -> Panel:
     return panel
 
 
-def _larger(a: Expr, b: Expr) -> Expr:
+def quick_max(a: Expr, b: Expr) -> Expr:
     """It may drop a NaN. That score's weight is NaN all the same, and so is the row's result."""
     return intrinsic("docc_quick_max", a, b, dtype=float32)
 
 
-def _exp(x: Expr) -> Expr:
+def quick_exp(x: Expr) -> Expr:
     return intrinsic("docc_quick_exp", x, dtype=float32)
 
 
-def _within(x: Field, batch: Sequence[Size]) -> Callable[..., Expr]:
-    return lambda *at: x.at(*batch, *at)
-
-
-def _finite(peak: Expr) -> Expr:
+def finite(peak: Expr) -> Expr:
     """A row that has seen nothing but -inf gets weights of zero, and not NaN."""
     return select(equal(peak, -math.inf), 0, peak)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -24,7 +25,8 @@ class Fetch:
     last line it repeats earlier ones, for results that nobody will store.
 
     Chunks that lie in memory as they are wanted are copied asynchronously, if the GPU can. Others
-    pass through registers. Either way the block can read them after `start`, `finish` and `arrive`.
+    pass through registers: all at once, or one by one in a kernel that `is_short_of_registers`.
+    In each case the block can read them after `start`, `finish` and `arrive`.
     """
 
     def __init__(
@@ -34,27 +36,31 @@ class Fetch:
         matrix: Field,
         corner: Callable[[Size], tuple[Size, Size]],
         steps: Size,
+        is_short_of_registers: bool = False,
     ) -> None:
         self.writer, self._step, self._lane = writer, Axis("step", steps), wide.lanes(panel.chunk)
         self.panel = panel = replace(panel, is_turned=_is_better_turned(matrix, panel))
-        (rows, chunks), along = panel.shape, panel.is_turned or _is_along_depth(matrix)
-        self._parts: list[tuple[Expr, Pointer, Expr]] = []
-        for base in range(0, rows * chunks, writer.threads):
-            item = base + writer.thread
-            row, chunk = (item // chunks, item % chunks) if along else (item % rows, item // rows)
-            value = self._chunk(matrix, corner(self._step), row, chunk)
-            self._parts.append((op("lt", item, rows * chunks), panel.address(row, chunk), value))
+        self._matrix, self._corner = matrix, corner
+        turns = range(-(-math.prod(panel.shape) // writer.threads))
+        self._parts = [self._part(turn) for turn in turns]
         self._is_direct = copies_ahead(writer.gpu, panel.instruction) and all(
             wide.widened(value, self._lane) is not None and not may_fault(value)
             for *_, value in self._parts
         )
-        if not self._is_direct:
+        self._holds = not (self._is_direct or is_short_of_registers)
+        if self._holds:
             count = len(self._parts) * panel.chunk
             self._held = writer.body.array(panel.instruction.dtype, count, "held")
 
     def start(self, step: Size, shift: Size = 0) -> None:
         """For the panel that lies `shift` elements further on, which nobody may be reading."""
         body, chunk, now = self.writer.body, self.panel.chunk, {self._step: step}
+        if not (self._is_direct or self._holds):
+            with body.loop(len(self._parts), "rolled", "turn") as turn:
+                wanted, target, value = self._part(turn)
+                with body.when(wanted):
+                    self._put(target.moved(shift), substitute(value, now))
+            return
         for n, (wanted, target, value) in enumerate(self._parts):
             with body.when(wanted):
                 if self._is_direct and (source := wide.widened(value, self._lane)) is not None:
@@ -67,14 +73,28 @@ class Fetch:
 
     def finish(self, shift: Size = 0) -> None:
         """Separate from `start`, so that other work can run while the loads are under way."""
-        body, lane = self.writer.body, self._lane
-        for n, (wanted, target, _) in enumerate([] if self._is_direct else self._parts):
-            value = rounded(self.panel.instruction, self._held.at(n * lane.extent + lane))
-            with body.when(wanted):
-                wide.store(body, target.at(shift + lane), value, lane)
+        for n, (wanted, target, _) in enumerate(self._parts if self._holds else []):
+            with self.writer.body.when(wanted):
+                self._put(target.moved(shift), self._held.at(n * self.panel.chunk + self._lane))
 
-    def _chunk(self, matrix: Field, corner: tuple[Size, Size], row: Size, chunk: Size) -> Expr:
-        (lines, depth), (first, start), size = matrix.shape, corner, self.panel.chunk
+    def _put(self, target: Pointer, value: Expr) -> None:
+        value = rounded(self.panel.instruction, value)
+        wide.store(self.writer.body, target.at(self._lane), value, self._lane)
+
+    def _part(self, turn: Size) -> tuple[Expr, Pointer, Expr]:
+        """Whether this thread has a chunk in this turn, where that goes, and its value."""
+        (rows, chunks), item = self.panel.shape, turn * self.writer.threads + self.writer.thread
+        along = self.panel.is_turned or _is_along_depth(self._matrix)
+        row, chunk = (item // chunks, item % chunks) if along else (item % rows, item // rows)
+        return (
+            op("lt", item, rows * chunks),
+            self.panel.address(row, chunk),
+            self._chunk(row, chunk),
+        )
+
+    def _chunk(self, row: Size, chunk: Size) -> Expr:
+        matrix, (first, start), size = self._matrix, self._corner(self._step), self.panel.chunk
+        lines, depth = matrix.shape
         if self.panel.is_turned:
             line = smaller(first // size + chunk, lines // size - 1) * size + self._lane
             k = last = start + row

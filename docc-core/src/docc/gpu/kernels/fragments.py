@@ -35,6 +35,19 @@ def panel_depth(instruction: MatrixInstruction) -> int:
     return CHUNKS * VECTOR_BYTES // instruction.dtype.bytes
 
 
+def depth_of_sum(instruction: MatrixInstruction, column: Size) -> Size:
+    """Where along the depth the sums of a column count, when the instruction takes them as `a`.
+
+    A lane has four sums of each instruction. They stand in for the chunk that it would have read.
+    """
+    if instruction.loads_fragments or not (
+        instruction.takes_its_sums and instruction.dtype.is_half
+    ):
+        return column
+    product, within = column // instruction.columns, column % instruction.columns
+    return product // 2 * 2 * instruction.columns + within // 4 * 8 + product % 2 * 4 + within % 4
+
+
 @dataclass(frozen=True)
 class Panel:
     """An operand in shared memory. Its rows are its lines, or if it `is_turned`, its depths."""

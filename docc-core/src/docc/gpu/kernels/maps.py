@@ -24,7 +24,7 @@ from docc.sdfg.terms import replace_terms, substitute
 
 THREADS = 256
 _MOST_THREADS = 1024
-_RESIDENT_THREADS = 1024
+RESIDENT_THREADS = 1024
 """With this many on each processor, the latency of memory is hidden."""
 _SHORT_STAGE = 32
 _TERMS_PER_MEMBER = 8
@@ -55,7 +55,7 @@ def _write_elements(writer: Writer, node: Map) -> None:
         return reduce_in_group(writer, stage, Group())
 
     with writer.body.when(group.active):
-        wide.store(writer.body, placed.target, _without_stages(placed.value, reduced), lane)
+        wide.store(writer.body, placed.target, without_stages(placed.value, reduced), lane)
 
 
 def _write_rows(
@@ -65,7 +65,7 @@ def _write_rows(
     at, group = writer.launch_groups([axis.extent for axis in rows], size, threads, adjacent)
     row = dict(zip(rows, at, strict=True))
     target, value = substitute(node.target, row), substitute(node.value, row)
-    value = _without_stages(value, lambda stage: reduce_in_group(writer, stage, group))
+    value = without_stages(value, lambda stage: reduce_in_group(writer, stage, group))
     *outer, inner = rest or [Axis("only", 1)]
     lane = wide.lanes_along(inner.extent, inner, target, value)
     shape = [*(axis.extent for axis in outer), inner.extent // lane.extent]
@@ -84,14 +84,14 @@ def _grouping(
     if work <= _SHORT_STAGE and not rest:
         return 1, True
     useful = power_of_two_below(work // _TERMS_PER_MEMBER)
-    idle = power_of_two_below(writer.gpu.processors * _RESIDENT_THREADS // count)
+    idle = power_of_two_below(writer.gpu.processors * RESIDENT_THREADS // count)
     if count < 16 or all(map(is_contiguous, reductions)):
         return min(useful, max(idle, writer.gpu.warp), _MOST_THREADS), True
     # Sixteen adjacent rows still fill the sectors that they read.
     return min(useful, idle, THREADS // 16), False
 
 
-def _without_stages(value: Expr, reduced: Callable[[Reduce], Expr]) -> Expr:
+def without_stages(value: Expr, reduced: Callable[[Reduce], Expr]) -> Expr:
     """Stages that depend on the axes of another are left to that one's threads."""
     while ready := _outermost(value):
         value = replace_terms(value, {ready[0]: reduced(ready[0])})

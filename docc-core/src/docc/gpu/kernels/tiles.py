@@ -19,7 +19,8 @@ from docc.sdfg.symbolic import Axis, Size
 _LONGEST_UNROLLED = 256
 """In instructions. More would not stay in the instruction cache."""
 _ROW_GAP, _COLUMN_GAP = 8, 4
-"""With these after each row of sums, or each column, a warp's stores meet in no bank."""
+"""With these after each row of sums, or each column, a warp's stores meet in no bank. Lanes that
+store whole vectors need a gap of one vector."""
 
 
 class Arena:
@@ -73,6 +74,8 @@ class Sums:
         self._down, self._across = height // instruction.rows, width // instruction.columns
         self._places = instruction.c(self._lane)
         self._rows = list(dict.fromkeys(row for row, _ in self._places))
+        runs = (n for n in (4, 2) if [*instruction.c(0)[:n]] == [(0, i) for i in range(n)])
+        self._neighbours = next(runs, 1)
         self.dtype, self.own_rows = instruction.dtype.arithmetic, self._down * len(self._rows)
         count = self._down * self._across * len(self._places)
         self._sums = writer.body.array(self.dtype, count, "sums")
@@ -145,7 +148,8 @@ class Sums:
         writer, body, tile = self.writer, self.writer.body, self.tile
         passes = tile.passes(self.dtype)
         height = tile.rows // passes
-        down, across = (1, height + _COLUMN_GAP) if transposed else (tile.columns + _ROW_GAP, 1)
+        gap = wide.WIDTH if self._neighbours == wide.WIDTH else _ROW_GAP
+        down, across = (1, height + _COLUMN_GAP) if transposed else (tile.columns + gap, 1)
         is_wide = not transposed and shape[1] % wide.WIDTH == 0
         lane = wide.lanes(wide.WIDTH if is_wide else 1)
         order = -1 if transposed else 1
@@ -168,9 +172,8 @@ class Sums:
                 writer.barrier()
 
     def _put(self, space: Pointer, down: int, across: int) -> None:
-        """Two at once where a lane has neighbours."""
-        first, *others = (row * down + column * across for row, column in self.instruction.c(0))
-        width = 2 if others and others[0] == first + 1 else 1
+        """Several at once where a lane has neighbours."""
+        width = self._neighbours if across == 1 else 1
         for n, each in enumerate(self.each()):
             if n % width == 0:
                 target = space.at(each.row * down + each.column * across, width)
@@ -178,6 +181,8 @@ class Sums:
 
     def _as_operand(self, i: Size, first: Size, step: Size) -> list[Expr]:
         count = len(self.instruction.a(0))
+        if not self.instruction.dtype.is_half:
+            return [self._of(i, 0).at((first + step) * count + n) for n in range(count)]
         sums = self._of(i, 0).moved((first + step) * 2 * count)
         halves = [cast(sums.at(n), self.instruction.dtype) for n in range(2 * count)]
         words = (

@@ -14,7 +14,9 @@ from docc.codegen.body import Body
 from docc.codegen.loops import intrinsic
 from docc.gpu.hardware import VECTOR_BYTES
 from docc.sdfg.dtypes import DType
-from docc.sdfg.scalar import Expr, Memlet, Op, Reduce, index, memlets
+from docc.sdfg.nodes import Field
+from docc.sdfg.reindex import recombined
+from docc.sdfg.scalar import TRUE, Expr, Memlet, Op, Reduce, guarded, index, memlets, op, widen
 from docc.sdfg.symbolic import Axis, Size, coefficient
 from docc.sdfg.terms import Term, Visit, rewrite, substitute
 
@@ -55,6 +57,16 @@ def per_lane(body: Body, value: Expr, lane: Axis) -> list[Expr]:
 
     loaded = rewrite(value, rule)
     return [substitute(loaded, {lane: n}) for n in range(count_of(lane))]
+
+
+def run_of(
+    body: Body, x: Field, line: Sequence[Size], n: Size, count: int, wanted: Expr = TRUE
+) -> list[Expr]:
+    """Load the n-th `count` elements of a line, and widen them. Past its end they are zeros."""
+    lane, length = lanes(count), x.shape[-1]
+    inside = op("lt", n * count + (0 if length % count == 0 else lane), length)
+    value = guarded(recombined(x.at(*line, n * count + lane)), wanted & inside)
+    return per_lane(body, widen(value), lane)
 
 
 def as_vector(body: Body, value: Expr, lane: Axis) -> Expr:

@@ -7,28 +7,38 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
-from docc.gpu.hardware import SHARED_BYTES, VECTOR_BYTES, Gpu, MatrixInstruction, Rounding
+from docc.gpu.hardware import SHARED_BYTES, Gpu, MatrixInstruction, Rounding
 from docc.gpu.kernels.attention import FusedAttention
 from docc.gpu.kernels.fetching import copies_ahead
 from docc.gpu.kernels.fragments import panel_depth
 from docc.gpu.kernels.gemm import TiledMatmul
 from docc.gpu.kernels.ordered import MergeSort, SegmentedScan
 from docc.gpu.kernels.tiles import BlockTile
+from docc.gpu.planning import decoding
 from docc.passes.implement import Plan, Site
 from docc.schedule.convolution import as_product
-from docc.schedule.packing import pack, plain_offset, transposed
+from docc.schedule.packing import transposed
 from docc.schedule.splitting import reduce_parts
 from docc.sdfg.dtypes import float32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Library, Operation, axes_of, positions
-from docc.sdfg.operations import Argsort, Attention, Conv, Matmul, Scan
-from docc.sdfg.scalar import guarded, op
+from docc.sdfg.operations import (
+    Argsort,
+    Attending,
+    Conv,
+    GroupedMatmul,
+    IntegerProduct,
+    Matmul,
+    Scan,
+)
 from docc.sdfg.strides import unflatten
-from docc.sdfg.symbolic import ceil_div, coefficient, hint, span, volume
+from docc.sdfg.symbolic import ceil_div, hint, span, volume
 
 _SHAPES = ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32), (16, 64))
 _SCORE_SHAPES = ((128, 64), (64, 64), (64, 32), (32, 32), (32, 16))
+_WIDEST_VALUE = 128
 _LOAD_CYCLES = 600
 """From asking for a step's operands to having them."""
 _SHARED_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 128, 32, 12
@@ -53,7 +63,9 @@ def plans_for(site: Site, gpu: Gpu, rounding: Rounding) -> Iterator[Plan]:
             yield from _matmul(site, gpu, instruction)
         case Conv() as conv if dtype.is_float and span(node.operands[1].shape[1])[0] >= 1:
             yield from _conv(site, conv, gpu, instruction)
-        case Attention() as attention if dtype.arithmetic is float32 and site.fast_math:
+        case GroupedMatmul() | IntegerProduct(Matmul()):
+            yield from decoding.integer_plans(site, gpu)
+        case Attending() as attention if dtype.arithmetic is float32 and site.fast_math:
             yield from _attention(node, attention, gpu, instruction)
         case Scan(name):
             yield _in_place("segmented", node, SegmentedScan(name))
@@ -68,9 +80,17 @@ def _in_place(name: str, node: Library, operation: Operation, cost: float = 0) -
 def _matmul(site: Site, gpu: Gpu, instruction: MatrixInstruction) -> Iterator[Plan]:
     a, b = site.node.operands
     # A single column is a reduction for each row, which a map does better than a tile.
-    if b.shape[-1] != 1:
-        node = replace(site.node, operands=(a, transposed(b)))
+    if b.shape[-1] == 1:
+        return
+    b = transposed(b)
+    node = replace(site.node, operands=(a, b))
+    # Dots want their weights aligned, which costs nothing only if those are constant.
+    if not (site.is_constant(b) and decoding.may_have_few_rows(a)):
         yield from _products(site, node, gpu, instruction)
+        return
+    tiled = tilings(gpu, instruction, hint(a.shape[-1]))
+    many = min(tiled, key=lambda operation: _cycles(gpu, operation, node, 1))
+    yield decoding.float_plan(node, many, gpu)
 
 
 def _conv(site: Site, conv: Conv, gpu: Gpu, instruction: MatrixInstruction) -> Iterator[Plan]:
@@ -110,7 +130,7 @@ def _products(
 
     def plan(operation: TiledMatmul, splits: int) -> Plan:
         def apply(graph: Graph) -> None:
-            operands = [_packed(graph, x) if site.is_constant(x) else x for x in (a, b)]
+            operands = [decoding.aligned(graph, x) if site.is_constant(x) else x for x in (a, b)]
             if splits == 1:
                 graph.add(replace(node, operation=operation, operands=tuple(operands)))
             else:
@@ -185,26 +205,17 @@ def _split(graph: Graph, operation: TiledMatmul, operands: list[Field], splits: 
     return Field.of(partial.shape[1:], lambda *at: reduce_parts("add", partial, at))
 
 
-def _packed(graph: Graph, matrix: Field) -> Field:
-    """Weights with aligned lines along the depth. Those of a linear layer are so already."""
-    offset, chunk = plain_offset(graph, matrix), VECTOR_BYTES // matrix.dtype.bytes
-    (*outer, depth), k = matrix.shape, matrix.axes[-1]
-    is_contiguous = offset is not None and coefficient(offset, k) == 1
-    if offset is not None and is_contiguous and depth % chunk == 0 and (offset - k) % chunk == 0:
-        return matrix
-    padded = Field.of(
-        (*outer, ceil_div(depth, chunk) * chunk),
-        lambda *at: guarded(matrix.at(*at), op("lt", at[-1], depth)),
-    )
-    return Field.of(matrix.shape, pack(graph, padded, kept=1).at)
-
-
 def _attention(
-    node: Library, attention: Attention, gpu: Gpu, instruction: MatrixInstruction
+    node: Library, attention: Attending, gpu: Gpu, instruction: MatrixInstruction
 ) -> Iterator[Plan]:
     q, _, v, *bias = node.operands
     features = q.shape[-1], v.shape[-1]
-    if not (isinstance(features[0], int) and isinstance(features[1], int)) or features[1] > 128:
+    if not (isinstance(features[0], int) and isinstance(features[1], int)):
+        return
+    decodes = decoding.suits_parts(attention, gpu, node.operands)
+    in_parts = partial(decoding.attend_in_parts, node=node, gpu=gpu)
+    if decodes and decoding.has_few_rows(q):
+        yield Plan("in parts", 0, in_parts)
         return
     for operation in fusings(gpu, instruction, attention, (features[0], features[1]), bool(bias)):
         queries, keys = operation.queries, operation.keys
@@ -215,20 +226,21 @@ def _attention(
         busy = max(queries * elements / instruction.rate, reading) + queries * keys / _SCORE_RATE
         step = -(-blocks // gpu.processors) * busy + 2 * _LOAD_CYCLES
         cost = hint(ceil_div(v.shape[-2], keys)) * step
-        yield _in_place(f"fused {queries}x{keys}", node, operation, cost)
+        plan = _in_place(f"fused {queries}x{keys}", node, operation, cost)
+        yield replace(plan, apply=partial(in_parts, many=operation)) if decodes else plan
 
 
 def fusings(
     gpu: Gpu,
     instruction: MatrixInstruction,
-    attention: Attention,
+    attention: Attending,
     features: tuple[int, int],
     has_bias: bool = False,
 ) -> Iterator[FusedAttention]:
     """Each shape of tile that fits in shared memory, with sums, scores and bias in registers."""
     # What is left of a thread's 255 beside the operands, which plain products need most of.
     room = 128 if instruction.takes_its_sums else 64 if instruction.is_plain else 80
-    for queries, keys in _SCORE_SHAPES:
+    for queries, keys in _SCORE_SHAPES if features[1] <= _WIDEST_VALUE else ():
         operation = FusedAttention(attention, instruction, queries, keys, features)
         row = operation.result_tile.columns + keys * (1 + has_bias)
         fits = queries * row <= room * operation.warps * gpu.warp

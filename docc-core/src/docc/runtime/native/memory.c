@@ -259,6 +259,21 @@ static docc_status new_copy_with_room(const place *to, const place *from, const 
   return status;
 }
 
+/* A token's id goes to the device on each step, where allocating is slow and freeing waits for all
+   work. So the first devices each keep a few small blocks. */
+enum { SMALL_COPY = 256, POOLED_DEVICES = 64 };
+static pool small_copies[POOLED_DEVICES] = {[0 ... POOLED_DEVICES - 1] = {.room = 4, .users = 1}};
+
+static docc_status new_input(const place *to, const place *from, const void *source, int64_t bytes,
+                             block **made, docc_error *error) {
+  if (to->is_host || !from->is_host || bytes > SMALL_COPY || to->index >= POOLED_DEVICES)
+    return new_copy(to, from, source, bytes, made, error);
+  TRY(take(&small_copies[to->index], to, SMALL_COPY, SMALL_COPY, made, error));
+  docc_status status = transfer(to, (*made)->data, from, source, bytes, error);
+  if (status) release_block(*made);
+  return status;
+}
+
 static docc_status copy_tensor(const docc_tensor *tensor, const char *device, docc_tensor *copy,
                                docc_error *error) {
   place from, to;
@@ -269,7 +284,7 @@ static docc_status copy_tensor(const docc_tensor *tensor, const char *device, do
   if (bytes < 0 || (bytes && !tensor->data))
     return fail(error, DOCC_ERROR_INPUT, "cannot copy %s at %p", describe(tensor).text,
                 tensor->data);
-  TRY(new_copy(&to, &from, tensor->data, bytes, &memory, error));
+  TRY(new_input(&to, &from, tensor->data, bytes, &memory, error));
   *copy = *tensor;
   hand_over(memory, copy);
   return DOCC_OK;

@@ -37,9 +37,9 @@ class Panel(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            *("calls", "launches", "graph_launches", "graphs", "captures", "other_launches"),
-            *("waits", "matrix_products", "bank_conflicts", "bytes_in", "bytes_out", "allocations"),
-            *("failing_call", "counts_conflicts", "has_wrong_matrices"),
+            *("calls", "launches", "graph_launches", "graphs", "node_changes", "captures"),
+            *("other_launches", "waits", "matrix_products", "bank_conflicts", "bytes_in"),
+            *("bytes_out", "allocations", "failing_call", "counts_conflicts", "has_wrong_matrices"),
         )
     )
 

@@ -33,6 +33,7 @@ typedef struct {
   int64_t launches;        /* Of single kernels, outside captures. */
   int64_t graph_launches;
   int64_t graphs;          /* That are instantiated and not destroyed. */
+  int64_t node_changes;    /* In graphs that are instantiated. */
   int64_t captures;        /* That were begun. */
   int64_t other_launches;  /* Of kernels that docc has not built. They do nothing. */
   int64_t waits;           /* Times that the host has waited for the device. */

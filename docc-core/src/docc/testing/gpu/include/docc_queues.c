@@ -18,6 +18,7 @@ typedef struct work {
   point place;
   enum { KERNEL, COPY, FILL, RECORD, WAIT } kind;
   const kernel *kernel;
+  struct work *node; /* In a replay: the node of the graph that it is a copy of. */
   unsigned blocks, threads;
   void *target;
   const void *source;

@@ -211,8 +211,24 @@ static int add_kernel(work **node, list *graph, work *const *earlier, size_t cou
 static int instantiate(list **replay, list *graph, unsigned long long flags) {
   ENTER(true);
   *replay = calloc(1, sizeof(list));
-  for (work *item = graph->first; item; item = item->next) append(*replay, copy_of(item));
+  for (work *item = graph->first; item; item = item->next)
+    append(*replay, copy_of(item)), (*replay)->last->node = item;
   docc_panel.graphs++;
+  return 0;
+}
+
+/* Launches that are queued already have copies of their own. */
+static int change_kernel(list *replay, work *node, const kernel *kernel, const unsigned blocks[3],
+                         const unsigned threads[3], unsigned shared_bytes, void **arguments, void **extra) {
+  ENTER(true);
+  work *item = replay->first, *changed;
+  while (item && item->node != node) item = item->next;
+  REQUIRE(item && item->kernel == kernel, "the graph has no such node");
+  int code = kernel_work(&changed, kernel, blocks, threads, shared_bytes, arguments, extra);
+  if (code) return code;
+  changed->next = item->next, changed->node = node;
+  memcpy(item, changed, item->size), free(changed);
+  docc_panel.node_changes++;
   return 0;
 }
 
