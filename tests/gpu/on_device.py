@@ -162,6 +162,24 @@ def test_a_programs_own_graph_sees_new_weights(warm_ups):
         assert_close(y, model(x))
 
 
+def test_a_graph_that_writes_weights_is_noticed(panel):
+    model, x = network(), torch.randn(2, 4, 6, 6)
+    function, _ = compiled(twin := on_gpu(model))
+    given, update = x.cuda(), model[0].weight.cuda()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        twin[0].weight.copy_(update)
+    replay = graph.replay
+    for _ in range(3):
+        assert_close(function(given), model(x))
+        update.copy_(model[0].weight.normal_())
+        replay()
+    function(given)
+    waits = panel and panel.waits
+    y = function(given)
+    assert REAL or panel.waits == waits
+    assert_close(y, model(x))
+
+
 def test_a_call_does_not_spoil_the_capture_of_another_thread():
     x = torch.randn(5, 7)
     given, model = x.cuda(), nn.Sequential(nn.Softmax(0), nn.Softmax(1), nn.Softmax(0))

@@ -121,7 +121,9 @@ def test_machine_code(name, arch, monkeypatch, tmp_path, need):
     assert any(kernel.startswith("tiledmatmul") for kernel in having) != is_plain
 
 
-@pytest.mark.parametrize("name", ["add", "matmul", "causal attention 64"])
+@pytest.mark.parametrize(
+    "name", ["add", "matmul", "causal attention 100", "one row, int4", "one query"]
+)
 def test_instructions_stay_within_their_bounds(name, monkeypatch, need):
     need("g++", target="cuda:sm_90")
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
@@ -129,6 +131,7 @@ def test_instructions_stay_within_their_bounds(name, monkeypatch, need):
 
     (case,) = (case for case in gpu_instructions.CASES if case.name == name)
     code = gpu_instructions.machine_code(case)
-    total, matrix = code.count()
-    assert 1 < total / max(matrix, 1) <= case.bound and (matrix > 0) == (name != "add")
-    assert code.spilt_bytes == gpu_instructions.bank_conflicts(case) == 0
+    total, units = code.count(case.unit)
+    assert 1 < total / max(units, 1) <= case.bound and (units > 0) == (name != "add")
+    assert code.spilt_bytes == 0
+    assert not code.has_shared_memory or gpu_instructions.bank_conflicts(case) == 0

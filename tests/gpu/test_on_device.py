@@ -1,9 +1,9 @@
 """Runs on_device.py with PyTorch's CUDA build, on the stand-in for libcudart."""
 
 import os
+import runpy
 import subprocess
 import sys
-from importlib.metadata import files
 from pathlib import Path
 
 import pytest
@@ -12,19 +12,11 @@ from docc.plugins import find_target
 from docc.testing.gpu import StandIn
 
 
-def folder_of(package, header):
-    (found,) = (x.locate() for x in files(package) if x.as_posix().endswith(f"include/{header}"))
-    return Path(found).parents[header.count("/")]
-
-
 @pytest.mark.skipif("DOCC_TEST_GPU" in os.environ, reason="on_device.py runs by itself on a GPU")
-def test_pytorch_with_tensors_on_the_stand_in(need):
+def test_pytorch_with_tensors_on_the_stand_in(need, monkeypatch):
     need("g++", target="cuda:sm_90")
-    # The runtime's header includes one of the compiler's, of which Triton has a copy.
-    headers = [
-        folder_of("nvidia-cuda-runtime", "cuda_runtime_api.h"),
-        folder_of("triton", "crt/host_defines.h"),
-    ]
+    monkeypatch.syspath_prepend(benchmarks := Path(__file__).parents[2] / "benchmarks")
+    headers = runpy.run_path(str(benchmarks / "gpu.py"))["runtime_headers"]()
     stand_in = StandIn(find_target("cuda:sm_90"), headers)
     tests = Path(__file__).with_name("on_device.py")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "torch", "-p", "no:cacheprovider", tests]

@@ -63,7 +63,8 @@ template <class T> DOCC_INLINE T docc_compare_and_swap(T *place, T expected, T w
 #if defined __GFX11__ || defined __GFX12__
 #define docc_dot_int8(a, b, sum) __builtin_amdgcn_sudot4(true, a, true, b, sum, false)
 #define docc_dot_uint8(a, b, sum) __builtin_amdgcn_sudot4(false, a, true, b, sum, false)
-#elif defined __gfx908__ || defined __gfx90a__ || defined __gfx942__ || defined __gfx950__ || defined __gfx1030__
+#elif defined __gfx906__ || defined __gfx908__ || defined __gfx90a__ || defined __gfx942__ || \
+    defined __gfx950__ || defined __gfx1030__
 #define docc_dot_int8(a, b, sum) __builtin_amdgcn_sdot4(a, b, sum, false)
 #endif
 

@@ -28,7 +28,7 @@ from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.operations import GroupedMatmul, IntegerProduct, Matmul
 from docc.sdfg.reindex import recombined
-from docc.sdfg.scalar import Expr, Memlet, Op, cast, const, guarded, index, op, select, widen
+from docc.sdfg.scalar import Expr, Op, cast, const, guarded, index, op, select, widen
 from docc.sdfg.symbolic import Size, ceil_div, hint, smaller
 
 THREADS = 128
@@ -52,7 +52,8 @@ class Dots(GpuOperation):
     """Of the group that has those. Each result needs one to store it."""
 
     @abstractmethod
-    def sum_type(self, operands: Sequence[Field]) -> DType: ...
+    def sum_type(self, operands: Sequence[Field]) -> DType:
+        """Of the results."""
 
     @abstractmethod
     def of_row(self, body: Body, operands: Sequence[Field], row: Line, chunk: Size) -> list[Expr]:
@@ -61,10 +62,12 @@ class Dots(GpuOperation):
     @abstractmethod
     def of_column(
         self, body: Body, operands: Sequence[Field], column: Line, chunk: Size
-    ) -> list[Expr]: ...
+    ) -> list[Expr]:
+        """Load one chunk of the weights, likewise."""
 
     @abstractmethod
-    def added(self, total: Expr, row: Sequence[Expr], column: Sequence[Expr]) -> Expr: ...
+    def added(self, total: Expr, row: Sequence[Expr], column: Sequence[Expr]) -> Expr:
+        """With the products of what those two have loaded."""
 
     def write(self, writer: Writer, operands: Sequence[Field], store: Result) -> None:
         (a, b, *_), body = operands, writer.body
@@ -212,10 +215,11 @@ def in_nibbles(weights: Field) -> Field:
 
 
 def _words(body: Body, matrix: Field, line: Line, chunk: Size) -> list[Expr]:
-    first = recombined(matrix.at(*line, chunk * VECTOR_BYTES))
-    assert isinstance(first, Memlet)
-    inside, dtype = op("lt", chunk, chunks_of(matrix)), first.dtype.vector(VECTOR_BYTES)
-    vector = body.let(Memlet(first.container, first.indices, dtype, inside), "bytes")
+    lane = wide.lanes(VECTOR_BYTES)
+    access = recombined(matrix.at(*line, chunk * VECTOR_BYTES + lane))
+    loaded = wide.widened(guarded(access, op("lt", chunk, chunks_of(matrix))), lane)
+    assert loaded is not None, f"{access} is not aligned"
+    vector = body.let(loaded, "bytes")
     return [Op("lane", (vector, index(n)), uint32) for n in range(VECTOR_BYTES // uint32.bytes)]
 
 

@@ -78,6 +78,7 @@ class AttentionInParts(GpuOperation):
         slots, slot, chunk = warp // sharers, group.member // sharers, group.member % sharers
         asked = [body.let(x, "query") for x in wide.run_of(body, q, (*batch, query), chunk, size)]
         peak = body.variable(const(-math.inf, float32), "peak")
+        # The total weight is the last sum, as if of a feature that is always 1.
         sums = [body.variable(const(0, float32), "sum") for _ in range(size + 1)]
 
         steps = ceil_div(ceil_div(count, self.parts), slots * _KEYS_AT_ONCE)
@@ -88,12 +89,13 @@ class AttentionInParts(GpuOperation):
                 [wide.run_of(body, x, (*batch, key), chunk, size, counts) for key, counts in own]
                 for x in (k, v)
             )
-            scores = []
+            scores: list[Expr] = []
             for (key, counts), loaded in zip(own, keys, strict=True):
                 product = gather(writer, "add", _dot(asked, loaded), Group(sharers))
                 score = self._score(operands, product, (*batch, query, key), counts)
                 scores.append(body.let(score, "score"))
-            higher = body.let(fold(quick_max, scores, peak), "higher")
+            higher = body.let(fold(quick_max, [peak, *scores]), "higher")
+            # The first weight is that of the earlier sums.
             weights = [body.let(quick_exp(x - finite(higher)), "weight") for x in (peak, *scores)]
             for total, *terms in zip(sums, *([*x, const(1, float32)] for x in values), strict=True):
                 body.assign(total, _dot(weights, [total, *terms]))
@@ -118,7 +120,8 @@ class AttentionInParts(GpuOperation):
     def _key(self, count: Size, part: Size, n: Size) -> tuple[Size, Expr]:
         """The n-th of a part, and whether the part has that many."""
         length = ceil_div(count, self.parts)
-        return part * length + n, op("lt", n, length) & op("lt", part * length + n, count)
+        key = part * length + n
+        return smaller(key, count - 1), op("lt", n, length) & op("lt", key, count)
 
     def _score(
         self, operands: Sequence[Field], product: Expr, at: Sequence[Size], counts: Expr

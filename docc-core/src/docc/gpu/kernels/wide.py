@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from docc.codegen.body import Body
 from docc.codegen.loops import intrinsic
 from docc.gpu.hardware import VECTOR_BYTES
-from docc.sdfg.dtypes import DType
+from docc.sdfg.dtypes import DType, int8, uint8
 from docc.sdfg.nodes import Field
 from docc.sdfg.reindex import recombined
 from docc.sdfg.scalar import TRUE, Expr, Memlet, Op, Reduce, guarded, index, memlets, op, widen
@@ -117,6 +117,8 @@ def _half_arithmetic(value: Expr) -> tuple[str, Expr, Expr] | None:
 
 def _has_vector(dtype: DType, count: int) -> bool:
     """Whether `docc_gpu.h` has the type."""
+    if dtype in (int8, uint8):
+        return count == VECTOR_BYTES
     return (dtype.is_float or dtype.bytes >= 4) and count > 1 and count * dtype.bytes in _SIZES
 
 

@@ -6,11 +6,15 @@ Nothing is copied. A missing mark means "perhaps changed", and a hash of all byt
 
 Memory that others can write cannot be watched so, and is hashed on every call. On a GPU the host
 would have to wait for a hash, so there "perhaps changed" counts as changed.
+
+The replay of a CUDA graph writes to addresses that it took long ago, and leaves the mark. Nothing
+tells which those are, so after any replay all weights on GPUs have perhaps changed.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -44,13 +48,16 @@ class Watch:
     """What is known of one storage."""
 
     marks_set: ClassVar[int] = 0
-    """In all. While this stands still, a mark that is there has been there all along."""
+    """In all, with the replays. While this stands still, a mark that is there means no change."""
+    replays: ClassVar[int] = 0
+    """Of all CUDA graphs."""
 
     is_set: bool = False
     obstacle: str | None = None
     """Why the mark cannot be trusted."""
     stamps: dict[tuple[int, int], object] = field(default_factory=dict)
     """By address and length. They hold while the mark does."""
+    replays_seen: int = 0
     holders: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
     """The tensors on it that the last census found."""
     counted: list[int] = field(default_factory=list)
@@ -73,6 +80,11 @@ def watch(tensors: Sequence[torch.Tensor]) -> list[Watch]:
             known = _watches.setdefault(storage, Watch())
             if not (known.is_set and is_marked(group[0])):
                 _renew(known, with_bases(group), census)
+            if group[0].is_cuda:
+                _count_replays()
+                if known.replays_seen != (replays := Watch.replays):
+                    known.replays_seen = replays
+                    known.stamps.clear()
     return [_watches[tensor.untyped_storage()] for tensor in tensors]
 
 
@@ -91,6 +103,21 @@ def stamp(tensor: torch.Tensor, size: int, known: Watch) -> object:
 def forget_all() -> None:
     for known in _watches.values():
         known.stamps.clear()
+
+
+@functools.cache
+def _count_replays() -> None:
+    """PyTorch has a hook for this only from 2.14 on. Each of its ways to replay ends here."""
+    replay = _C._CUDAGraph.replay
+
+    def counted(graph: object) -> None:
+        try:
+            replay(graph)
+        finally:
+            Watch.replays += 1
+            Watch.marks_set += 1
+
+    _C._CUDAGraph.replay = counted
 
 
 def _renew(known: Watch, tensors: list[torch.Tensor], census: Census) -> None:

@@ -121,6 +121,7 @@ class PackedWeights:
                 self._bindings.pop(key, None)
 
     def _look_closely(self, tensors: Sequence[torch.Tensor], threads: int) -> Binding:
+        replays = Watch.replays
         watches = [Watch() for _ in tensors] if self._frozen else changes.watch(tensors)
         stamps = list(map(changes.stamp, tensors, self._bytes, watches))
         key = tuple(map(address, tensors))
@@ -133,6 +134,8 @@ class PackedWeights:
             if known.obstacle:
                 unwatched[known.obstacle] = unwatched.get(known.obstacle, 0) + size
         self.unwatched, binding.marks_set = unwatched, None if unwatched else Watch.marks_set
+        if replays != Watch.replays:  # On another thread, meanwhile.
+            binding.marks_set = None
         return binding
 
     def _bind(
