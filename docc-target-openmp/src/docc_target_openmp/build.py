@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from docc.codegen.host import Module
@@ -28,29 +28,41 @@ def build(
     threaded: bool,
 ) -> str:
     functions = with_callees(module.entries)
-    host = [function for function in functions if function.kind in ("entry", "host")]
-    device = [function for function in functions if function not in host]
+    device = [function for function in functions if not _is_host(function)]
     preamble = _HEADERS + "".join(f"{print_prototype(function, C)};\n" for function in device)
     kernels = _printed(device)
 
     features = "".join(f'{{"{name}", {", ".join(map(str, at))}}}, ' for name, at in cpu.features)
     support = f"#define DOCC_THREADED {int(threaded)}\n#define DOCC_FEATURES {features}\n"
     support += "".join(f'#include "{file}"\n' for file in _SUPPORT)
-    host_text = "\n".join([support, *_printed(host)])
+    preparing = [entry for entry in module.entries if entry.name.startswith("docc_prepare")]
+    running = [entry for entry in module.entries if entry not in preparing]
+    once, often = (
+        "\n".join(_printed(filter(_is_host, with_callees(x)))) for x in (preparing, running)
+    )
 
     # The host code is built for any CPU of the family, so that it can say what this one lacks.
-    units = [Unit(preamble + host_text, ("-O1", f"-I{_INCLUDE}"))]
+    units = [
+        Unit(_HEADERS + support, ("-O1", f"-I{_INCLUDE}"), is_common=True),
+        Unit(preamble + once, ("-O0", f"-I{_INCLUDE}")),
+        Unit(preamble + often, ("-O1", f"-I{_INCLUDE}")),
+    ]
     flags = ("-O2", "-ftree-vectorize", "-fno-unroll-loops", *cpu.flags, f"-I{_INCLUDE}")
     if "__clang__" not in toolchain.macros():
         flags += ("-fvect-cost-model=dynamic",)
     units += [Unit(preamble + text, flags) for text in _spread(kernels)]
     # By its run-time name: the process then has one libgomp, and PyTorch's if that is loaded.
     libraries = ["-l:libgomp.so.1", "-ldl", "-lpthread"] if threaded else []
-    toolchain.build([*units, *linked], library, libraries)
-    return "\n".join([preamble, *kernels, host_text])
+    longest_first = sorted(units, key=lambda unit: -len(unit.text))
+    toolchain.build([*longest_first, *linked], library, libraries)
+    return "\n".join([preamble, *kernels, support, once, often])
 
 
-def _printed(functions: Sequence[Function]) -> list[str]:
+def _is_host(function: Function) -> bool:
+    return function.kind in ("entry", "host")
+
+
+def _printed(functions: Iterable[Function]) -> list[str]:
     return [print_function(function, C) for function in functions]
 
 

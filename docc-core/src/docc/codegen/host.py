@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from docc.codegen import loops
@@ -23,13 +23,15 @@ from docc.sdfg.measured import Measured, upper_bound
 from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, Measure, Native, positions
 from docc.sdfg.printer import print_node
 from docc.sdfg.scalar import Expr, equal, index, memlets, op
-from docc.sdfg.symbolic import Size, Symbol, span
+from docc.sdfg.symbolic import Size, Symbol, at_most, hint, span
 from docc.sdfg.terms import free
 
 CALL = Handle("call", "const docc_call *")
 
 _TOO_LARGE = 1 << 50
 """A workspace's size, where the true one might overflow. Allocating it fails."""
+_COMPARED = 8
+"""With how many larger needs of workspace each one is compared."""
 _LAST_FAULT = 2
 """A higher status is a failure of something other than a kernel."""
 
@@ -113,12 +115,13 @@ def generate_module(model: Model, scheduler: Scheduler) -> Module:
     library = _Library(scheduler, {})
     slots = model.slots
 
-    def buffers(entry: int) -> dict[str, Expr]:
-        return {name: intrinsic("docc_buffer", CALL, n) for name, n in slots.of[entry].items()}
+    buffers: list[dict[str, Expr]] = [
+        {name: intrinsic("docc_buffer", CALL, n) for name, n in own.items()} for own in slots.of
+    ]
 
     preparing = _Writer(library, (), ())
     for number, packer in (*enumerate(model.rounders, len(model.entries)), *slots.packers):
-        given = buffers(number)
+        given = buffers[number]
         with preparing.body.when(
             intrinsic("docc_given", given[packer.outputs[0].name], dtype=boolean)
         ):
@@ -129,8 +132,8 @@ def generate_module(model: Model, scheduler: Scheduler) -> Module:
         given_sizes = [s for s in entry.sdfg.symbols if not isinstance(s, Measured)]
         runs.append(_Writer(library, model.symbols, given_sizes, timed=True))
         undos.append(_Writer(library, model.symbols, entry.sdfg.symbols))
-        runs[-1].write(entry.sdfg, buffers(number), 0)
-        undos[-1].write_undo(entry.sdfg, buffers(number))
+        runs[-1].write(entry.sdfg, buffers[number], 0)
+        undos[-1].write_undo(entry.sdfg, buffers[number])
         runs[-1].needs |= undos[-1].needs
     entries = (
         _by_entry("docc_prepare", [preparing.finish()], int32),
@@ -189,7 +192,7 @@ class _Writer:
         sizing = _reading_sizes(self.symbols, self.own)
         threads = sizing.let(intrinsic("docc_threads", CALL, dtype=int64), "threads")
         most = sizing.variable(index(0), "bytes")
-        for top, scratch in self.needs:
+        for top, scratch in _largest(self.needs):
             if (least := span(top + scratch)[0]) > _TOO_LARGE:
                 raise OutOfMemoryError(f"cannot allocate {least} bytes for a workspace")
             if not isinstance(top + scratch, int):
@@ -307,6 +310,15 @@ class _Writer:
         status = self.body.let(call, "status")
         with self.body.when(status > tolerated if tolerated else op("ne", status, 0)):
             self.body.add(loops.Return(status))
+
+
+def _largest(needs: Iterable[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
+    """Without those that are certain to fit into another."""
+    kept: list[tuple[Size, Size]] = []
+    for need in sorted(needs, key=lambda need: [-hint(size) for size in need]):
+        if not any(all(map(at_most, need, other)) for other in kept[:_COMPARED]):
+            kept.append(need)
+    return kept
 
 
 @dataclass(frozen=True)

@@ -225,7 +225,8 @@ def _scheduled(model: Model, target: Target) -> Lowered:
 
 def _build(lowered: Lowered, target: Target, description: Manifest | None, folder: Path) -> None:
     model = lowered.model
-    recipes = [digest(recipe(p), target.name, target.fingerprint()) for _, p in model.slots.packers]
+    whose = digest(target.name, target.fingerprint())
+    recipes = [digest(recipe(packer), whose) for _, packer in model.slots.packers]
     tables = None
     if description is not None:
         tables = write_tables(

@@ -21,11 +21,12 @@ _FLAGS = (f"-I{HEADERS}", f"-I{NATIVE}")
 def runtime_units(tables: str | None, target: Target) -> list[Unit]:
     """`tables` describe the model. Without them the caller must pass all buffers itself."""
     on_host = ("-DDOCC_ON_HOST",) if target.device == "cpu" else ()
-    runtime = Unit('#include "runtime.c"\n', ("-O1", *on_host, *_FLAGS), is_common=True)
+    runtime, flags = '#include "runtime.c"\n', ("-O1", *on_host, *_FLAGS)
     if tables is None:
-        empty = '#include "runtime.h"\nconst description docc_model = {0};\n'
-        return [runtime, Unit(empty, _FLAGS, is_common=True)]
-    return [runtime, Unit(tables, ("-O0", *_FLAGS))]
+        # What nothing refers to is not compiled, and that is most of it.
+        launching = f"#define DOCC_LAUNCH_ONLY\n{runtime}const description docc_model = {{0}};\n"
+        return [Unit(launching, flags, is_common=True)]
+    return [Unit(runtime, flags, is_common=True), Unit(tables, ("-O0", *_FLAGS))]
 
 
 def native_units(model: Model, target: Target) -> list[Unit]:

@@ -10,6 +10,7 @@ DOCC_EXPORT const docc_api docc_exported = {
     .dlpack_type = docc_device_dlpack_type,
     .create = create,
     .destroy = destroy,
+#ifndef DOCC_LAUNCH_ONLY
     .device = device_of,
     .threads = threads_of,
     .load_file = load_file,
@@ -20,8 +21,10 @@ DOCC_EXPORT const docc_api docc_exported = {
     .forward = forward,
     .time = time_calls,
     .copy = copy_tensor,
+#endif
 };
 
+#ifndef DOCC_LAUNCH_ONLY
 DOCC_EXPORT const docc_session_api docc_exported_sessions = {
     .abi_version = DOCC_ABI_VERSION,
     .entry = entry_at,
@@ -36,6 +39,7 @@ DOCC_EXPORT const docc_session_api docc_exported_sessions = {
     .end_generation = end_generation,
     .seed = seed_session,
 };
+#endif
 
 /* For launcher.py, whose callers have buffers of their own. It is of the same version of docc as
    the library, so these may change. */
