@@ -15,15 +15,17 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from docc.pytorch.capture import torch_state, tracing
+from docc.pytorch.capture import decomposing, torch_state
 
 
 @pytest.fixture
 def traced(monkeypatch, tmp_path):
     """Grows by one with each graph that goes through AOT autograd."""
     monkeypatch.setenv("DOCC_CACHE_DIR", str(tmp_path))
-    calls, decompose = [], tracing._decompose
-    monkeypatch.setattr(tracing, "_decompose", lambda *args: (calls.append(1), decompose(*args))[1])
+    calls, decompose = [], decomposing.decompose
+    monkeypatch.setattr(
+        decomposing, "decompose", lambda *args: (calls.append(1), decompose(*args))[1]
+    )
     return calls
 
 
@@ -74,10 +76,10 @@ def test_whatever_differs_is_traced(compiled, traced):
 
 def test_the_conditions_of_tracing_become_guards_again(compiled, traced, monkeypatch):
     """Here a decomposition branches on a size, of which Dynamo's own graph shows nothing."""
-    table = tracing.decompositions() | {
+    table = decomposing.decompositions() | {
         torch.ops.aten.tan.default: lambda x: x * 2 if x.shape[0] > 10 else x * 3
     }
-    monkeypatch.setattr(tracing, "decompositions", lambda: table)
+    monkeypatch.setattr(decomposing, "decompositions", lambda: table)
     for sizes in [(5, 20, 6), (21, 7, 22), (8, 23)]:
         torch.compiler.reset()
         function = compiled(lambda x: x.tan(), dynamic=True)
@@ -201,10 +203,10 @@ def test_later_graphs_learn_which_sizes_are_symbolic(compiled):
 
 SCRIPT = """
 import torch
-from docc.pytorch.capture import tracing
+from docc.pytorch.capture import decomposing
 
-decompose = tracing._decompose
-tracing._decompose = lambda *args: (print("traced"), decompose(*args))[1]
+decompose = decomposing.decompose
+decomposing.decompose = lambda *args: (print("traced"), decompose(*args))[1]
 model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)).eval()
 options = {"on_compile": lambda graph: print(graph["cache_hit"])}
 x = torch.randn(2, 3, 6, 6)

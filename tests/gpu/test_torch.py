@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from docc.errors import DoccPerformanceWarning, OutOfRangeError, TargetError
 from docc.pytorch import export, refresh_weights
-from docc.pytorch.capture.tracing import devices_of
+from docc.pytorch.capture.decomposing import devices_of
 from docc.pytorch.run.devices import target_and_device
 from docc.pytorch.translate.importer import import_graph
 from docc.runtime import GraphExecutor

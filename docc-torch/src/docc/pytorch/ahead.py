@@ -17,8 +17,8 @@ from docc.errors import InputError
 from docc.model import Model
 from docc.model.description import describe
 from docc.pytorch.capture.compiled_modules import original
+from docc.pytorch.capture.decomposing import devices_of
 from docc.pytorch.capture.overlap import share_memory
-from docc.pytorch.capture.tracing import devices_of
 from docc.pytorch.options import Settings, read_options
 from docc.pytorch.run.devices import following_flags, target_and_device
 from docc.pytorch.run.loading import load, require_allowed_fallbacks

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,8 +21,7 @@ from docc.pytorch.options import read_options
 from docc.pytorch.run.check import checked
 from docc.pytorch.run.devices import following_flags, target_and_device
 from docc.pytorch.run.loading import load, require_allowed_fallbacks
-from docc.pytorch.translate.host import Boxed
-from docc.pytorch.translate.importer import Imported
+from docc.pytorch.translate.host import Boxed, Imported
 
 
 def backend(
@@ -49,9 +50,21 @@ def backend(
         target, device = target_and_device(settings.target, devices)
         return following_flags(runner_for, target, device)
 
-    with progress(f"compiling {name}", "tracing"):
+    with progress(f"compiling {name}", "tracing"), _collector_paused():
         function = trace(module, inputs, build, {} if "dump" in modes else None, settings.exclude)
     return checked(name, module, function) if "check" in modes else function
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes millions of objects, and each full collection visits all of PyTorch's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def graph_name(module: fx.GraphModule) -> str:

@@ -24,8 +24,7 @@ from docc.pytorch.options import read_options
 from docc.pytorch.run.devices import following_flags, place, target_and_device
 from docc.pytorch.run.runner import Runner
 from docc.pytorch.run.switches import Switched
-from docc.pytorch.translate.host import Boxed
-from docc.pytorch.translate.importer import Imported
+from docc.pytorch.translate.host import Boxed, Imported
 
 if TYPE_CHECKING:
     from docc.report import Recorder, Report, Rounding

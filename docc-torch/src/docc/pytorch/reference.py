@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from docc.pytorch.capture.tracing import trace
-from docc.pytorch.translate.importer import Imported
+from docc.pytorch.translate.host import Imported
 from docc.sdfg import Container, interpret, verify
 from docc.sdfg.primitives import Array
 from docc.sdfg.symbolic import evaluate

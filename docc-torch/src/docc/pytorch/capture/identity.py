@@ -46,7 +46,7 @@ class Identity:
 def identify(module: fx.GraphModule, shapes: ShapeEnv, weights: set[int]) -> Identity | None:
     """`weights` are the positions of the inputs that become the SDFG's parameters."""
     try:
-        lines = [*_Speller().graph(module), *_facts(shapes), str(sorted(weights))]
+        lines = [*Speller().graph(module), *_facts(shapes), str(sorted(weights))]
         lines += [*torch_state.settings(), *torch_state.kernels()]
         return Identity("\n".join(lines), torch_state.namespaces())
     except _Unstable:
@@ -56,6 +56,11 @@ def identify(module: fx.GraphModule, shapes: ShapeEnv, weights: set[int]) -> Ide
         return None
 
 
+def example(node: object) -> Any:
+    """What Dynamo knew of a node's value."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
 def _facts(shapes: ShapeEnv) -> list[str]:
     """What tracing may assume of the symbolic sizes."""
     ranges = [f"{symbol} in {bounds}" for symbol, bounds in shapes.var_to_range.items()]
@@ -63,7 +68,9 @@ def _facts(shapes: ShapeEnv) -> list[str]:
     return sorted([*ranges, *map(str, {*asserted, *(guard.expr for guard in shapes.guards)})])
 
 
-class _Speller:
+class Speller:
+    """Equal texts mean equal arguments to tracing."""
+
     def __init__(self) -> None:
         self._numbers: dict[fx.Node, int] = {}
         # SymPy is slow to print, and a model repeats a few sizes thousands of times.
@@ -78,10 +85,10 @@ class _Speller:
                     raise _Unstable
                 yield from ("{", *self.graph(inner), "}")
             else:
-                parts = node.args, node.kwargs, node.meta.get("example_value")
-                yield f"{node.op} {_target(node)} {self._value(parts)}"
+                parts = node.args, node.kwargs, example(node)
+                yield f"{node.op} {_target(node)} {self.value(parts)}"
 
-    def _value(self, value: Any) -> str:
+    def value(self, value: Any) -> str:
         if type(value) is float:
             return struct.pack("d", value).hex(".")  # `repr` drops the sign of a NaN.
         if type(value) in _LITERALS:
@@ -92,15 +99,15 @@ class _Speller:
             case FakeTensor() if value.layout is torch.strided:
                 place = (*value.shape, *value.stride(), value.storage_offset())
                 flags = value.requires_grad, value.is_neg(), value.is_conj(), value._is_zerotensor()
-                return f"<{value.dtype} {value.device} {self._value(place)} {flags}>"
+                return f"<{value.dtype} {value.device} {self.value(place)} {flags}>"
             case torch.SymInt() | torch.SymFloat() | torch.SymBool():
                 return f"<{self._formula(value.node.expr)}>"
             case tuple() | list():
-                return f"{type(value).__name__}({','.join(map(self._value, value))})"
+                return f"{type(value).__name__}({','.join(map(self.value, value))})"
             case dict():
-                return f"dict({','.join(map(self._value, value.items()))})"
+                return f"dict({','.join(map(self.value, value.items()))})"
             case slice():
-                return f"slice{self._value((value.start, value.stop, value.step))}"
+                return f"slice{self.value((value.start, value.stop, value.step))}"
             case enum.Enum() if _is_stable(type(value)):
                 return repr(value)
         raise _Unstable

@@ -13,21 +13,32 @@ import itertools
 import logging
 import operator
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from docc.compiler.cache import cached, lookup
 from docc.compiler.keys import digest
 from docc.pytorch.capture.identity import Identity
-from docc.pytorch.translate.importer import Imported
+from docc.pytorch.translate.host import Boxed, Imported
 
 _FILE = "traced.pickle"
+
+Build = Callable[[Imported, set[torch.device]], Boxed]
+"""Gets the imported graph and the devices of its tensors, and gives what runs it."""
+
+# A mark on an output tells Dynamo that a later graph should take these dimensions as symbolic.
+_mark_dynamic = (
+    getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None)
+    or vars(runtime_wrappers)["maybe_mark_dynamic_helper"]  # Its name in torch 2.11.
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,18 @@ class Traced:
     devices: set[torch.device]
     dynamic: dict[int, set[int]]
     """The symbolic dimensions of each output that has any."""
+
+    def calling(self, run: Boxed) -> Callable[..., Any]:
+        """What Dynamo is to call."""
+        dynamic = self.dynamic
+
+        def call(*args: Any) -> list[Any]:
+            outputs = run(args)
+            for position, dimensions in dynamic.items():
+                _mark_dynamic(outputs[position], dimensions)
+            return outputs
+
+        return call
 
 
 class Shelf:

@@ -26,8 +26,6 @@ from torch.utils._config_module import ConfigModule
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from docc.pytorch.lowerings import decompositions
-
 _TRUSTED = {"torch", "torchgen", "functorch", "docc", *sys.stdlib_module_names}
 _TRUSTED |= {"sympy", "mpmath", "numpy", "typing_extensions", "opt_einsum", "optree", "triton"}
 _TRUSTED |= {"tqdm", "filelock", "networkx", "yaml", "packaging", "cuda"}
@@ -88,8 +86,10 @@ def kernels() -> Iterator[str]:
         ):
             raise Foreign(f"a rule for {name}")
     known: dict[int, str] = {}
-    if decompositions.cache_info().currsize:  # Made from PyTorch's tables, perhaps long ago.
-        _checksum(_of_own_operators(decompositions()), known)
+    lowerings = sys.modules.get("docc.pytorch.lowerings")
+    if lowerings and lowerings.decompositions.cache_info().currsize:
+        # Made from PyTorch's tables, perhaps long ago.
+        _checksum(_of_own_operators(lowerings.decompositions()), known)
     for table in (
         *torch._decomp.global_decomposition_table.values(),
         fake_impls.op_implementations_dict,

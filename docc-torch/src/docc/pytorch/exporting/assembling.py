@@ -23,7 +23,8 @@ from docc.pytorch.exporting.seeding import new_generator, seeded
 from docc.pytorch.exporting.sources import Source
 from docc.pytorch.exporting.tracing import Traced, overlap
 from docc.pytorch.lowerings import DTYPES
-from docc.pytorch.translate.importer import Imported, NeedsPyTorchError, import_graph
+from docc.pytorch.translate.host import Imported
+from docc.pytorch.translate.importer import NeedsPyTorchError, import_graph
 from docc.pytorch.translate.sizes import Argument, Formula
 from docc.runtime.tensors import Array, numpy_dtype
 

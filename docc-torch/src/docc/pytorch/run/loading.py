@@ -13,7 +13,7 @@ from docc.gpu import GpuTarget
 from docc.pytorch.options import Settings
 from docc.pytorch.run.devices import is_resident, place
 from docc.pytorch.run.runner import Runner
-from docc.pytorch.translate.importer import Imported
+from docc.pytorch.translate.host import Imported
 from docc.runtime.launcher import Launcher
 
 

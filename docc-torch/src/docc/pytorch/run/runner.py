@@ -13,7 +13,7 @@ from docc.errors import OutOfMemoryError
 from docc.pytorch.run.changes import address
 from docc.pytorch.run.placement import Placement, Resident
 from docc.pytorch.run.weights import PackedWeights
-from docc.pytorch.translate.importer import Imported
+from docc.pytorch.translate.host import Imported
 from docc.runtime.cpus import thread_limit
 from docc.sdfg import Container
 from docc.sdfg.symbolic import Symbol, evaluate

@@ -14,7 +14,7 @@ from docc import compiler, plugins
 from docc.passes.switching import with_switches
 from docc.pytorch.run.devices import place
 from docc.pytorch.run.runner import Runner
-from docc.pytorch.translate.importer import Imported
+from docc.pytorch.translate.host import Imported
 from docc.sdfg import Role
 from docc.sdfg.symbolic import hint
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from docc.errors import OptionError
 from docc.passes.layers import exclude_layers
-from docc.pytorch.translate.importer import Imported
+from docc.pytorch.translate.host import Imported
 
 
 def matching(patterns: Sequence[str], weights: Mapping[str, int], advice: str = "") -> set[int]:

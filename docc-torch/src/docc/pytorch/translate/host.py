@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from docc.sdfg import Container
+from docc.sdfg import SDFG, Container
+from docc.sdfg.symbolic import Symbol
 
 Boxed = Callable[[Sequence[Any]], list[Any]]
 """Runs a graph on all of its arguments, given as one list."""
@@ -129,3 +130,19 @@ class Host:
             used = {slot for step in call.handover.steps for slot in (step.target, *step.reads)}
             call.released = list((used & written) - needed)
             needed |= used
+
+
+@dataclass(frozen=True)
+class Imported:
+    sdfg: SDFG
+    host: Host
+    symbols: Mapping[Symbol, Callable[[Sequence[Any]], int]]
+    """How to find the value of each of the SDFG's symbols in a call's arguments."""
+
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        """The operators that run in PyTorch, each with the reason."""
+        return {call.name: call.reason for call in self.host.fallbacks}
+
+    def describe_fallbacks(self) -> str:
+        return ", ".join(f"{name} ({reason})" for name, reason in self.fallbacks.items())

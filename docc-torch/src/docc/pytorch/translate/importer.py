@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,37 +13,21 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from docc.errors import UnsupportedError
 from docc.ops import Tensor, selecting
-from docc.pytorch.translate.host import Host, Slot, Step
+from docc.pytorch.translate.host import Host, Imported, Slot, Step
 from docc.pytorch.translate.layouts import is_dense, unshared
 from docc.pytorch.translate.scope import OPAQUE, Scope, constants_of, fake, is_complex
 from docc.pytorch.translate.sizes import Sizes
 from docc.pytorch.translate.transfers import gpu_of, upload
-from docc.sdfg import SDFG, Container, Graph, Role
+from docc.sdfg import Container, Graph, Role
 from docc.sdfg.measured import Measured, depends_on_data, upper_bound
 from docc.sdfg.scalar import index
-from docc.sdfg.symbolic import Size, Symbol
+from docc.sdfg.symbolic import Size
 
 
 class NeedsPyTorchError(UnsupportedError):
     def __init__(self, message: str, reasons: Mapping[fx.Node, str]) -> None:
         super().__init__(message)
         self.reasons = reasons
-
-
-@dataclass(frozen=True)
-class Imported:
-    sdfg: SDFG
-    host: Host
-    symbols: Mapping[Symbol, Callable[[Sequence[Any]], int]]
-    """How to find the value of each of the SDFG's symbols in a call's arguments."""
-
-    @property
-    def fallbacks(self) -> dict[str, str]:
-        """The operators that run in PyTorch, each with the reason."""
-        return {call.name: call.reason for call in self.host.fallbacks}
-
-    def describe_fallbacks(self) -> str:
-        return ", ".join(f"{name} ({reason})" for name, reason in self.fallbacks.items())
 
 
 def import_graph(
