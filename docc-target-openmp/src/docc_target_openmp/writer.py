@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from docc.codegen.body import Body
 from docc.codegen.loops import Break, Handle, Pointer, address_of, intrinsic
 from docc.passes.implement import Planned
 from docc.runtime.memory import ALIGNMENT
-from docc.sdfg.dtypes import DType, boolean, int64
+from docc.sdfg.dtypes import DType, boolean, float32, int64
 from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import FALSE, TRUE, Expr, Memlet, all_of, const, op, select, within
 from docc.sdfg.strides import unflatten
@@ -46,6 +46,11 @@ class Writer:
         """The same memory for all threads. They `wait` before they read what another wrote."""
         return self._reserve("docc_common_scratch", dtype, count, name)
 
+    @property
+    def threads(self) -> Size:
+        """How many run this kernel."""
+        return self.body.size(intrinsic("docc_others", TEAM, dtype=int64), 1 << 20, "others") + 1
+
     def wait(self) -> None:
         self.body.call("docc_wait", TEAM)
 
@@ -53,6 +58,11 @@ class Writer:
         address = intrinsic(macro, TEAM, self.scratch_bytes)
         self.scratch_bytes = self.scratch_bytes + round_up(count * dtype.bytes, ALIGNMENT)
         return self.body.pointer(address, dtype, name)
+
+    def lanes(self, most: int, count: Size) -> AbstractContextManager[Size]:
+        """The vector loop of an epilogue. Its length is `count`, which is at `most` so much."""
+        is_even = count % (2 * self.cpu.lanes(float32)) == 0
+        return self.body.loop(most, "paired" if is_even else "simd", "lane", stop=count)
 
     def zeros(self, dtype: DType, count: int) -> Pointer:
         zeros = self.scratch(dtype, count, "zeros")

@@ -102,7 +102,10 @@ Block: TypeAlias = "tuple[Statement, ...]"
 
 @dataclass(frozen=True)
 class For:
-    """The iterations of a "simd" loop are independent. The dialect knows how to say each kind."""
+    """The iterations of a "simd" loop are independent. A "paired" one is that, two vectors at once.
+
+    The dialect knows how to say each kind.
+    """
 
     axis: Axis
     start: Size

@@ -38,7 +38,7 @@ class Dialect:
 
 C = Dialect(
     qualifiers={"entry": "DOCC_EXPORT", "routine": "DOCC_ROUTINE", "host": "static"},
-    pragmas={"simd": "DOCC_SIMD", "rolled": "DOCC_ROLLED", "unrolled": "DOCC_UNROLLED"},
+    pragmas={kind: f"DOCC_{kind.upper()}" for kind in ("simd", "paired", "rolled", "unrolled")},
     spaces={"local": "DOCC_ALIGNED"},
 )
 

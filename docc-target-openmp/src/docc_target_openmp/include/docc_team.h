@@ -55,6 +55,7 @@ bool docc_claim(docc_team *team, int64_t count, int64_t grain, int64_t least);
 /* Without claims, this thread's part of `count` items is from its first to before its last. */
 #define docc_first(team, count) ((count) * (team)->thread / (team)->threads)
 #define docc_last(team, count) ((count) * ((team)->thread + 1) / (team)->threads)
+#define docc_others(team) ((team)->threads - 1)
 #define docc_leads(team) ((team)->thread == 0)
 #define docc_scratch(team, offset) ((team)->scratch + (offset))
 #define docc_common_scratch(team, offset) ((team)->first_scratch + (offset))

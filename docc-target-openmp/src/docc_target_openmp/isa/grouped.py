@@ -20,7 +20,7 @@ from docc.sdfg.operations import GroupedMatmul
 from docc.sdfg.scalar import Expr, Op, Var, const, op
 from docc.sdfg.symbolic import Size, symbol
 from docc_target_openmp.isa.dots import Dot
-from docc_target_openmp.isa.microkernel import Tile, added, broadcast, operand_rows, prefetch
+from docc_target_openmp.isa.microkernel import Tile, Walk, added, broadcast, operand_rows, prefetch
 
 STEPS_AT_ONCE = 8
 """Of the depth. They fill one word of each lane with weights of four bits, or two with eight."""
@@ -58,6 +58,10 @@ class GroupedTile(Tile):
         return self.group
 
     @property
+    def longest_turn(self) -> int:
+        return self.group
+
+    @property
     def line_bytes(self) -> int:
         return self.width * self.bits // 8
 
@@ -72,7 +76,7 @@ class GroupedTile(Tile):
     def sum_type(self) -> DType:
         return float32
 
-    def routine(self, height: int) -> Function:
+    def routine(self, height: int, walk: Walk) -> Function:
         return _routine(self, height)
 
     def __repr__(self) -> str:
@@ -81,13 +85,14 @@ class GroupedTile(Tile):
 
 @cache
 def _routine(tile: GroupedTile, height: int) -> Function:
-    """There is one segment. The rows of `a_steps` and `excesses` have a stride each."""
+    """For one segment of one panel. The rows of `a_steps` and `excesses` have a stride each."""
     a, b, c = Pointer("a", 0, tile.row_type), Pointer("b", 0, int32), Pointer("c", 0, float32)
     offsets, ahead = Pointer("offsets", 0, int64), Pointer("ahead", 0, int32)
     a_steps, b_steps = Pointer("a_steps", 0, float32), Pointer("b_steps", 0, tile.steps)
     excesses, accumulate = Pointer("excesses", 0, int32), Var("accumulate", boolean)
-    names = "segments", "gap", "depth", "stride", "pace", "steps_stride", "excess_stride"
-    segments, gap, depth, c_stride, pace, steps_stride, excess_stride = map(symbol, names)
+    names = "segments", "gap", "depth", "stride", "pace", "panels", "pitch"
+    segments, gap, depth, c_stride, pace, panels, pitch = map(symbol, names)
+    steps_stride, excess_stride = symbol("steps_stride"), symbol("excess_stride")
     lanes, floats = tile.lanes, float32.vector(tile.lanes)
     places = [(r, v) for r in range(height) for v in range(tile.vectors)]
     totals = {(r, v): c.at(r * c_stride + v * lanes, lanes) for r, v in places}
@@ -115,7 +120,7 @@ def _routine(tile: GroupedTile, height: int) -> Function:
             factor = splat(a_steps.at(row * steps_stride + g), lanes) * of_b
             exact = intrinsic("docc_to_floats", sums[r, v], dtype=floats)
             body.store(total, op("fma", exact, factor, total))
-    usual = a, offsets, segments, gap, depth, b, c, c_stride, accumulate, ahead, pace
+    usual = a, offsets, segments, gap, depth, b, c, c_stride, accumulate, ahead, pace, panels, pitch
     parameters = *usual, a_steps, steps_stride, excesses, excess_stride, b_steps
     return body.function(f"multiply_{replace(tile, rows=height)}", parameters, "routine")
 

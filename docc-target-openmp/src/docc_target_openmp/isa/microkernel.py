@@ -43,9 +43,13 @@ class Tile:
     steps of the depth."""
 
     @property
+    def words(self) -> int:
+        return self.dot.words if self.dot else 1
+
+    @property
     def step(self) -> int:
         """What each depth must be a multiple of."""
-        return self.dot.depth * self.dot.words if self.dot else 1
+        return self.dot.depth * self.words if self.dot else 1
 
     @property
     def line_bytes(self) -> int:
@@ -64,8 +68,17 @@ class Tile:
     def sum_type(self) -> DType:
         return self.dot.sums if self.dot else self.dtype.arithmetic
 
-    def routine(self, height: int) -> Function:
-        return _routine(self, height)
+    @property
+    def longest_turn(self) -> int:
+        """How much of the depth one turn of the inner loop may take.
+
+        A core that also runs another thread starts about three instructions a cycle. With one
+        step in a turn, the loop's own instructions would then cost a fifth of the speed.
+        """
+        return self.step * (2 if self.dot or self.rows * self.vectors > 12 else 4)
+
+    def routine(self, height: int, walk: Walk) -> Function:
+        return _routine(self, height, walk)
 
     @property
     def width(self) -> int:
@@ -143,62 +156,109 @@ class Product:
     ahead: Pointer | None = None
     pace: Size = 0
     panels: Size = 1
-    """Whose results lie side by side in `c`. In `b` and from `ahead` on, they follow in turn."""
+    """Whose results lie side by side in `c`. In `b` and from `ahead` on, they lie `pitch` apart."""
+    pitch: Size = 0
     extras: tuple[Pointer | Size, ...] = ()
     """What the routine of a subclass of `Tile` takes besides."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The loops over the depth that a routine has. Short products gain from each that it lacks."""
+
+    turn: int
+    has_rest: bool
+    """Whether single steps follow the whole turns."""
+    has_segments: bool
+
+    @staticmethod
+    def of(product: Product, tile: Tile) -> Walk:
+        turns = range(tile.longest_turn, tile.longest_turn // 2, -tile.step)
+        even = [turn for turn in turns if product.depth % turn == 0]
+        return Walk((even or turns)[0], not even, product.segments != 1)
+
+    def __str__(self) -> str:
+        return f"by_{self.turn}" + "_and_rest" * self.has_rest + "_in_segments" * self.has_segments
 
 
 def multiply(body: Body, tile: Tile, rows: Rows, height: Size, product: Product) -> None:
     offsets = body.array(int64, tile.rows, "offsets")
     with body.loop(tile.rows, "rolled", "row", stop=height) as row:
         body.store(offsets.at(row), index(product.offset(row)))
-    p = product
-    with body.loop(p.panels, "rolled", "panel") as panel:
-        passed = panel * tile.place(p.segments * p.depth)
-        b, c = p.b.moved(passed), p.c.moved(panel * tile.width)
-        arguments = (p.a, offsets, p.segments, p.gap, p.depth, b, c, p.c_stride, p.accumulate)
-        ahead = b if p.ahead is None else p.ahead.moved(passed)
-        for exactly in rows.heights:
-            with body.when(equal(height, exactly)):
-                body.call(tile.routine(exactly), *arguments, ahead, p.pace, *p.extras)
+    p, ahead = product, product.b if product.ahead is None else product.ahead
+    arguments = p.a, offsets, p.segments, p.gap, p.depth, p.b, p.c, p.c_stride, p.accumulate
+    for exactly in rows.heights:
+        with body.when(equal(height, exactly)):
+            routine = tile.routine(exactly, Walk.of(p, tile))
+            body.call(routine, *arguments, ahead, p.pace, p.panels, p.pitch, *p.extras)
 
 
 @cache
-def _routine(tile: Tile, height: int) -> Function:
+def _routine(tile: Tile, height: int, walk: Walk) -> Function:
     wide, lanes = tile.sum_type, tile.lanes
     a, b, c = Pointer("a", 0, tile.row_type), Pointer("b", 0, tile.dtype), Pointer("c", 0, wide)
     offsets, ahead = Pointer("offsets", 0, int64), Pointer("ahead", 0, tile.dtype)
-    segments, gap, depth, c_stride, pace = map(
-        symbol, ("segments", "gap", "depth", "stride", "pace")
-    )
-    accumulate = Var("accumulate", boolean)
+    names = "segments", "gap", "depth", "stride", "pace", "panels", "pitch"
+    segments, gap, depth, c_stride, pace, panels, pitch = map(symbol, names)
+    accumulate, body = Var("accumulate", boolean), Body()
     places = [(r, v) for r in range(height) for v in range(tile.vectors)]
+    whole = depth // walk.turn * walk.turn if walk.has_rest else depth
+    stretches = [(0, whole, walk.turn)] + [(whole, depth, tile.step)] * walk.has_rest
 
-    body = Body()
-    sums = {at: body.variable(const(0, wide.vector(lanes)), "sum") for at in places}
-    with body.loop(segments, "rolled", "segment") as s:
-        starts = [body.size(offsets.at(r), symbol("any"), "start") for r in range(height)]
-        rows = operand_rows(body, tile, starts, a.moved(s * gap), b)
-        with body.loop(depth, "rolled", "k", step=tile.step) as k:
-            step, words = s * depth + k, range(0, tile.step, tile.dot.depth if tile.dot else 1)
-            prefetch(body, tile, ahead, step, tile.step, pace)
-            line = cache(partial(_line, body, tile))
-            element = cache(lambda a: body.let(broadcast(tile, a), "a"))
-            for r, (row, panel) in enumerate(rows):
-                lines = [line(panel.moved((step + n) * tile.width)) for n in words]
-                elements = [element(row.moved(k + n)) for n in words]
-                for v, vectors in enumerate(zip(*lines, strict=True)):
-                    body.assign(sums[r, v], added(tile, elements, vectors, sums[r, v]))
-    # Each call sums from zero, so a long product is a sum of short sums, and stays accurate.
-    with body.when(accumulate):
-        for r, v in places:
-            body.assign(sums[r, v], sums[r, v] + c.at(r * c_stride + v * lanes, lanes))
-    for r, v in places:
-        body.store(c.at(r * c_stride + v * lanes, lanes), sums[r, v])
-    parameters = (a, offsets, segments, gap, depth, b, c, c_stride, accumulate, ahead, pace)
-    return body.function(
-        f"multiply_{tile.dtype}_{replace(tile, rows=height)}", parameters, "routine"
+    starts = [body.size(offsets.at(r), symbol("any"), "start") for r in range(height)]
+    rows = operand_rows(body, tile, starts, a, b)
+    with body.loop(panels, "rolled", "panel") as panel:
+        sums = {at: body.variable(const(0, wide.vector(lanes)), "sum") for at in places}
+        following = ahead.moved(panel * pitch)
+        with body.loop(segments if walk.has_segments else 1, "rolled", "segment") as s:
+            for start, stop, step in stretches:
+                with body.loop(depth, "rolled", "k", start=start, stop=stop, step=step) as k:
+                    prefetch(body, tile, following, s * depth + k, step, pace)
+                    for n in range(0, step, tile.step):
+                        in_a, in_b = s * gap + k + n, panel * pitch + tile.place(s * depth + k + n)
+                        here = [(x.moved(in_a), y.moved(in_b)) for x, y in rows]
+                        _add_step(body, tile, here, sums)
+        part = c.moved(panel * tile.width)
+        totals = {(r, v): part.at(r * c_stride + v * lanes, lanes) for r, v in places}
+        # Each call sums from zero, so a long product is a sum of short sums, and stays accurate.
+        with body.when(accumulate):
+            for at in places:
+                body.assign(sums[at], sums[at] + totals[at])
+        for at in places:
+            body.store(totals[at], sums[at])
+    parameters = (
+        a,
+        offsets,
+        segments,
+        gap,
+        depth,
+        b,
+        c,
+        c_stride,
+        accumulate,
+        ahead,
+        pace,
+        panels,
+        pitch,
     )
+    name = f"multiply_{tile.dtype}_{replace(tile, rows=height)}_{walk}"
+    return body.function(name, parameters, "routine")
+
+
+def _add_step(
+    body: Body,
+    tile: Tile,
+    rows: Sequence[tuple[Pointer, Pointer]],
+    sums: dict[tuple[int, int], Var],
+) -> None:
+    words = range(0, tile.step, tile.step // tile.words)
+    line = cache(partial(_line, body, tile))
+    element = cache(lambda a: body.let(broadcast(tile, a), "a"))
+    for r, (row, panel) in enumerate(rows):
+        lines = [line(panel.moved(tile.place(n))) for n in words]
+        elements = [element(row.moved(n)) for n in words]
+        for v, vectors in enumerate(zip(*lines, strict=True)):
+            body.assign(sums[r, v], added(tile, elements, vectors, sums[r, v]))
 
 
 def operand_rows(

@@ -108,7 +108,7 @@ class Depthwise(CpuOperation):
             )
             with (
                 body.loop(length, "rolled", "pixel", stop=_part(width, length, x)) as p,
-                body.loop(block, "simd", "lane", stop=count) as c,
+                writer.lanes(block, count) as c,
             ):
                 store((batch, *ys, x * length + p, b * block + c), sums.at(p * block + c))
 

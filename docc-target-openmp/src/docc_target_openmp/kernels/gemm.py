@@ -6,8 +6,8 @@ for each strip of tiles that this thread has:
       multiply
       after the last chunk: the epilogue
 
-Where the depth is short, a tile takes a band of several panels in turn. Its rows are then found
-once, and its epilogue runs over whole cache lines.
+A tile takes a band of several panels in turn. Its rows are then found and fetched once for all of
+them, and its epilogue runs over longer stretches.
 
 A single row is bound by memory, which is half again as fast when it is read in four places at once.
 So its tile is turned: it takes four panels that lie far apart.
@@ -15,6 +15,7 @@ So its tile is turned: it takes four panels that lie far apart.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -31,6 +32,7 @@ from docc.sdfg.symbolic import (
     hint,
     smaller,
     span,
+    terms,
     volume,
 )
 from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
@@ -41,11 +43,11 @@ from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
 _TALLEST_BLOCK = 256
 """In rows. Weights that come from memory are then used long enough to hide their fetching."""
 _BAND_BYTES = 16_384
-"""Of weights. They stay in the first-level cache."""
-_WIDEST_BAND = 256
+"""Of weights, at least. So many stay in the first-level cache."""
+_CYCLES_PER_BAND_BYTE = 64
+"""Nothing prefetches the first band. In a kernel this long, the wait for it costs about 1%."""
+_WIDEST_BAND = 384
 """In columns."""
-_FEWEST_TILES = 4
-"""With fewer, threads need the single panels to share."""
 _STREAMS = 4
 _FEWEST_STREAMED = 32_768
 """In weights. Fewer are not worth the code of a second kernel."""
@@ -129,7 +131,9 @@ class TiledMatmul(CpuOperation):
                 with body.loop(_STREAMS, "rolled", "r", stop=height) as r:
                     panel = body.size(first + turn + r * apart, panels, "panel")
                     at, line = [0] * (self.batch_rank + self.row_rank), sums.moved(r * tile.width)
-                    store_line(writer, store, at, self.columns, panel, tile.width, line)
+                    store_line(
+                        writer, store, at, self.columns, panel * tile.width, tile.width, line
+                    )
 
     def _write_tiles(
         self,
@@ -143,16 +147,17 @@ class TiledMatmul(CpuOperation):
         leading = self.batch_rank + self.row_rank
         batch_shape, row_shape = a.shape[: self.batch_rank], a.shape[self.batch_rank : leading]
         rows, panels = Rows(volume(row_shape), tile.rows), b.shape[self.batch_rank]
-        band = 1 if depth.chunks != 1 else self._band(depth.total, rows, panels)
+        band = self._band(writer, depth, panels, cycles)
+        pitch = tile.place(depth.total)
         width = band * tile.width
         block = balanced_block(rows.tiles, self._block_rows(writer, a, depth.total) // tile.rows)
         is_chunked = depth.chunks != 1
         sums = writer.scratch(
             tile.sum_type, (block if is_chunked else 1) * tile.rows * width, "sums"
         )
-        bands, end = ceil_div(panels, band), address_of(b.at(*(n - 1 for n in b.shape)))
-        with strips(writer, volume(batch_shape), rows.tiles, block, bands, cycles) as strip:
-            panel = strip.panel * band
+        end = address_of(b.at(*(n - 1 for n in b.shape)))
+        with strips(writer, volume(batch_shape), rows.tiles, block, panels, band, cycles) as strip:
+            panel, beyond = strip.panel, pitch * (strip.panels - 1)
             batch = writer.indices(strip.batch, batch_shape)
             weights = address_of(b.at(*batch, panel, *[0] * (len(a.shape) - leading + 1)))
             count = body.size(strip.last - strip.first - 1, block, "extra") + 1
@@ -160,22 +165,24 @@ class TiledMatmul(CpuOperation):
             pace = body.size(smaller(ceil_div(tile.line_bytes, count), 64), 65, "pace")
 
             with body.loop(depth.chunks, "rolled", "chunk") as chunk:
-                start, length = depth.bounds(writer, chunk, tile.step)
+                start, length = depth.bounds(writer, chunk, tile.longest_turn)
                 taken = length * depth.segments
                 corner = unflatten(start, a.shape[leading:])
                 with body.loop(
                     rows.tiles, "rolled", "tile", start=strip.first, stop=strip.last
                 ) as t:
                     first, height = rows.bounds(body, t)
-                    c = sums.moved((t - strip.base) * tile.rows * tile.width if is_chunked else 0)
+                    c = sums.moved((t - strip.base) * tile.rows * width if is_chunked else 0)
 
                     def place(row: Size) -> tuple[Size, ...]:
                         return unflatten(body.size(first + row, rows.total, "row"), row_shape)
 
                     share = taken * pace // tile.dtype.bytes
-                    following = weights.offset + tile.place(start + taken * band)
+                    # After the last chunk comes the next band.
+                    skipped = (chunk + 1) // depth.chunks * beyond
+                    following = weights.offset + tile.place(start + taken) + skipped
                     # Past the end there may be no page, and each prefetch would search for it.
-                    latest = end.offset - share - tile.place(taken) * (band - 1)
+                    latest = end.offset - share - beyond
                     ahead = smaller(following + (t - strip.first) * share, latest)
                     product = Product(
                         a=Pointer(address_of(a.value).buffer, 0, a.dtype),
@@ -191,7 +198,8 @@ class TiledMatmul(CpuOperation):
                         accumulate=op("lt", 0, chunk),
                         ahead=Pointer(weights.buffer, ahead, weights.dtype),
                         pace=pace,
-                        panels=band if panels % band == 0 else smaller(band, panels - panel),
+                        panels=strip.panels,
+                        pitch=pitch,
                         extras=self._extras(operands, first, panel, start),
                     )
                     multiply(body, tile, rows, height, product)
@@ -201,13 +209,23 @@ class TiledMatmul(CpuOperation):
                     ):
                         at, row = (*batch, *place(r)), c.moved(r * width)
                         self._mend(writer, operands, at, row)
-                        store_line(writer, store, at, self.columns, strip.panel, width, row)
+                        store_line(
+                            writer,
+                            store,
+                            at,
+                            self.columns,
+                            panel * tile.width,
+                            strip.panels * tile.width,
+                            row,
+                        )
 
-    def _band(self, depth: Size, rows: Rows, panels: Size) -> int:
+    def _band(self, writer: Writer, depth: Depth, panels: Size, cycles: Size) -> int:
         """How many panels a tile takes at once."""
-        if not isinstance(panels, int) or hint(rows.tiles) < _FEWEST_TILES:
+        if not isinstance(panels, int):
             return 1
-        fitting = _BAND_BYTES // max(hint(depth) * self.tile.line_bytes, 1)
+        most = min(hint(cycles) // _CYCLES_PER_BAND_BYTE, writer.cpu.cache_bytes // 4)
+        chunk = hint(depth.total // depth.chunks) * self.tile.line_bytes
+        fitting = max(most, _BAND_BYTES) // max(chunk, 1)
         return balanced_block(panels, max(min(fitting, _WIDEST_BAND // self.tile.width), 1))
 
     def _extras(
@@ -259,11 +277,13 @@ def store_line(
     store: StoreCallback,
     at: Sequence[Size],
     columns: Size,
-    panel: Size,
-    width: int,
+    first: Size,
+    width: Size,
     line: Pointer,
 ) -> None:
-    """Hand on one row of a panel, up to the last of the result's columns."""
-    valid = width if columns % width == 0 else smaller(width, columns - panel * width)
-    with writer.body.loop(width, "simd", "lane", stop=valid) as lane:
-        store((*at, panel * width + lane), line.at(lane))
+    """Hand on one row of some panels, up to the last of the result's columns."""
+    is_whole = columns % math.gcd(*terms(width).values()) == 0
+    with writer.lanes(
+        int(span(width)[1]), width if is_whole else smaller(width, columns - first)
+    ) as lane:
+        store((*at, first + lane), line.at(lane))

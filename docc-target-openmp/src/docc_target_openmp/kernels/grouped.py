@@ -15,8 +15,9 @@ from docc.sdfg.operations import GroupedMatmul
 from docc.sdfg.scalar import Expr, cast, op
 from docc.sdfg.symbolic import Size, coefficient
 from docc_target_openmp.isa.grouped import GroupedTile
-from docc_target_openmp.isa.microkernel import Rows
+from docc_target_openmp.kernels.depth import Depth
 from docc_target_openmp.kernels.gemm import TiledMatmul
+from docc_target_openmp.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class TiledGroupedMatmul(TiledMatmul):
         steps = Field.of((a_steps.shape[1], self.columns), step)
         return GroupedMatmul(tile.group, tile.bits).expand(graph, a, b, a_steps, steps)
 
-    def _band(self, depth: Size, rows: Rows, panels: Size) -> int:
+    def _band(self, writer: Writer, depth: Depth, panels: Size, cycles: Size) -> int:
         return 1
 
     def _extras(

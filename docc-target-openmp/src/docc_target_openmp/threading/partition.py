@@ -1,8 +1,9 @@
 """Shares the tiles of a matrix product among threads.
 
-Tiles are numbered by batch, block of rows, panel of columns, and row within the block, and each
-thread starts on an equal run of that order. With one block, threads then split the panels and each
-reads only its own weights; with many, they split the rows.
+Tiles are numbered by batch, block of rows, band of columns, and row within the block, and each
+thread starts on an equal run of that order. With one block, threads then split the bands and each
+reads only its own weights; with many, they split the rows. A band is several panels wide, or
+narrower if the team would otherwise have too few tiles to share.
 """
 
 from __future__ import annotations
@@ -13,19 +14,22 @@ from dataclasses import dataclass
 
 from docc.codegen import loops
 from docc.sdfg.scalar import index
-from docc.sdfg.symbolic import Size, ceil_div, hint, smaller
+from docc.sdfg.symbolic import Size, ceil_div, hint, larger, smaller
 from docc_target_openmp.writer import Writer
 
 _SHORTEST_STRIP = 5
 """In tiles. A shorter part of a strip would spend its time waiting for the weights."""
+_FEWEST_TILES = 6
+"""For each thread, where narrower bands can give it so many."""
 
 
 @dataclass(frozen=True)
 class Strip:
-    """The tiles from `first` to before `last` of one panel, in the block that starts at `base`."""
+    """The tiles from `first` to before `last` of one band, in the block that starts at `base`."""
 
     batch: Size
     panel: Size
+    panels: Size
     base: Size
     first: Size
     last: Size
@@ -40,9 +44,20 @@ def balanced_block(tiles: Size, largest: int) -> int:
 
 @contextmanager
 def strips(
-    writer: Writer, batches: Size, tiles: Size, block: int, panels: Size, cycles: Size
+    writer: Writer, batches: Size, tiles: Size, block: int, panels: Size, widest: int, cycles: Size
 ) -> Iterator[Strip]:
-    body, count = writer.body, batches * tiles * panels
+    body = writer.body
+    band: Size = 1
+    if widest > 1:
+        fair = batches * tiles * panels // (writer.threads * _FEWEST_TILES)
+        fewest = ceil_div(panels, larger(smaller(fair, widest), 1))
+        band = body.size((panels - 1) // fewest, widest, "further") + 1
+    bands = (
+        ceil_div(panels, band)
+        if widest == 1
+        else body.size((panels - 1) // band, panels, "further") + 1
+    )
+    count = batches * tiles * bands
     grain = min(block, hint(tiles)) or 1
     with writer.shares(count, cycles, grain, min(grain, _SHORTEST_STRIP)) as (begin, end):
         cursor = body.variable(index(begin), "cursor")
@@ -50,12 +65,17 @@ def strips(
             with body.when(cursor >= index(end)):
                 body.add(loops.Break())
             at = body.size(cursor, count, "at")
-            batch, tile = writer.indices(at // panels, [batches, tiles])
+            batch, tile = writer.indices(at // bands, [batches, tiles])
             base = body.size(tile // block * block, tiles, "base")
             height = body.size(smaller(block, tiles - base) - 1, block, "extra") + 1
-            within = body.size(at - (batch * tiles + base) * panels, block * panels, "within")
-            panel = body.size(within // height, panels, "panel")
+            within = body.size(at - (batch * tiles + base) * bands, block * panels, "within")
+            panel = body.size(within // height * band, panels, "panel")
+            taken = (
+                1
+                if widest == 1
+                else body.size(smaller(band, panels - panel) - 1, widest, "further") + 1
+            )
             first = body.size(base + within % height, tiles, "first")
             last = body.size(smaller(base + height, first + end - at), tiles + 1, "last")
-            yield Strip(batch, panel, base, first, last)
+            yield Strip(batch, panel, taken, base, first, last)
             body.assign(cursor, index(at + last - first))

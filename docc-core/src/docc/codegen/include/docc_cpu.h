@@ -9,6 +9,7 @@
 /* A routine is shared by many kernels, and may fuse the multiplications of its vectors. */
 #ifdef __clang__
 #define DOCC_SIMD _Pragma("clang loop vectorize(assume_safety) interleave(disable) unroll(disable)")
+#define DOCC_PAIRED _Pragma("clang loop vectorize(assume_safety) interleave_count(2) unroll(disable)")
 #define DOCC_ROLLED _Pragma("clang loop vectorize(disable) unroll(disable)")
 #define DOCC_UNROLLED _Pragma("clang loop unroll(full)")
 #define DOCC_ROUTINE __attribute__((noinline))
@@ -16,6 +17,7 @@
 #define docc_shuffle(x, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
 #else
 #define DOCC_SIMD _Pragma("GCC ivdep")
+#define DOCC_PAIRED DOCC_SIMD
 #define DOCC_ROLLED _Pragma("GCC unroll 1")
 #define DOCC_UNROLLED _Pragma("GCC unroll 64")
 #define DOCC_ROUTINE __attribute__((noinline, optimize("fp-contract=fast")))

@@ -84,7 +84,7 @@ class Winograd(CpuOperation):
         held_from, held_to = (body.variable(index(0), name) for name in ("held_from", "held_to"))
         cycles = rows.total * self.points * channels * panels * tile.vectors
 
-        with strips(writer, 1, rows.tiles, block, panels, cycles) as strip:
+        with strips(writer, 1, rows.tiles, block, panels, 1, cycles) as strip:
             base, first, last = (rows.start(body, t) for t in (strip.base, strip.first, strip.last))
             with body.when((index(first) < held_from) | (index(last) > held_to)):
                 with body.loop(rows.total, "rolled", "patch", start=first, stop=last) as patch:
@@ -170,7 +170,7 @@ class Winograd(CpuOperation):
         (n, top, left), (tall, wide) = self._outputs(writer, image, patch)
         with body.loop(m, "rolled", stop=tall) as i, body.loop(m, "rolled", stop=wide) as j:
             at, line = (n, top + i, left + j), pixels.moved((i * m + j) * width)
-            store_line(writer, store, at, self.columns, panel, width, line)
+            store_line(writer, store, at, self.columns, panel * width, width, line)
 
 
 class _Direct:
