@@ -76,30 +76,40 @@ class Winograd(CpuOperation):
         # One vector of padding keeps the points of a patch out of one another's cache sets.
         plane, line = channels + tile.lanes, tile.width
         in_stride, out_stride = self.points * plane, self.points * line + tile.lanes
-        inputs = writer.scratch(float32, block * tile.rows * in_stride, "inputs")
-        products = writer.scratch(float32, block * tile.rows * out_stride, "products")
-        addresses = writer.scratch(int64, block * tile.rows * self.points, "addresses")
-        has_outlier = writer.scratch(boolean, block * tile.rows, "has_outlier")
+        # Where all threads need all patches, each transforms some for the others too.
+        is_common = isinstance(rows.total, int) and rows.tiles == block
+        reserve, held = writer.common_scratch if is_common else writer.scratch, block * tile.rows
+        inputs = reserve(float32, held * in_stride, "inputs")
+        addresses = reserve(int64, held * self.points, "addresses")
+        has_outlier = reserve(boolean, held, "has_outlier")
+        products = writer.scratch(float32, held * out_stride, "products")
         zeros, direct = writer.zeros(float32, channels), _Direct(writer, self.m, tile, taps)
         held_from, held_to = (body.variable(index(0), name) for name in ("held_from", "held_to"))
         cycles = rows.total * self.points * channels * panels * tile.vectors
 
+        def transform(base: Size, first: Size, last: Size) -> None:
+            with body.loop(rows.total, "rolled", "patch", start=first, stop=last) as patch:
+                (n, *corner), extents = self._outputs(writer, image, patch)
+                listed = addresses.moved((patch - base) * self.points)
+                self._list_pixels(writer, image, n, corner, zeros, listed)
+                target = inputs.moved((patch - base) * in_stride)
+                energies = body.array(float32, outliers.parts(self.m), "energies")
+                routine, measuring = input_routine(self.m, tile.lanes), address_of(gains.at(0))
+                body.call(routine, listed, channels, target, plane, measuring, energies)
+                found = outliers.has_outlier(self.m, energies, *extents)
+                body.store(has_outlier.at(patch - base), found)
+
+        if is_common:
+            with writer.shares(rows.total, cycles) as (first, last):
+                transform(0, first, last)
+            writer.wait()
         with strips(writer, 1, rows.tiles, block, panels, 1, cycles) as strip:
             base, first, last = (rows.start(body, t) for t in (strip.base, strip.first, strip.last))
-            with body.when((index(first) < held_from) | (index(last) > held_to)):
-                with body.loop(rows.total, "rolled", "patch", start=first, stop=last) as patch:
-                    (n, *corner), extents = self._outputs(writer, image, patch)
-                    listed = addresses.moved((patch - base) * self.points)
-                    self._list_pixels(writer, image, n, corner, zeros, listed)
-                    target = inputs.moved((patch - base) * in_stride)
-                    energies = body.array(float32, outliers.parts(self.m), "energies")
-                    measuring = address_of(gains.at(0)), energies
-                    routine = input_routine(self.m, tile.lanes)
-                    body.call(routine, listed, channels, target, plane, *measuring)
-                    found = outliers.has_outlier(self.m, energies, *extents)
-                    body.store(has_outlier.at(patch - base), found)
-                body.assign(held_from, index(first))
-                body.assign(held_to, index(last))
+            if not is_common:
+                with body.when((index(first) < held_from) | (index(last) > held_to)):
+                    transform(base, first, last)
+                    body.assign(held_from, index(first))
+                    body.assign(held_to, index(last))
 
             count = body.size(strip.last - strip.first - 1, block, "extra") + 1
             pace = body.size(smaller(ceil_div(line * 4, count), 64), 65, "pace")

@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections.abc import Sequence
 from functools import reduce as fold
 
 from docc.codegen.body import Body
@@ -57,19 +58,17 @@ class Energies:
         self._body, self._m, self._lanes = body, m, lanes
         zero = const(0, float32.vector(lanes))
         self._totals = [body.variable(zero, "energy") for _ in range(parts(m))]
-        self._squares: dict[int, Expr] = {}
 
-    def include(self, y: int, x: int, pixel: Expr) -> None:
-        m = self._m
-        part = (y - 1) // 2 * (m // 2) + (x - 1) // 2 if 0 < y <= m and 0 < x <= m else -1
-        earlier = self._squares.get(part)
-        squares = pixel * pixel if earlier is None else op("fma", pixel, pixel, earlier)
-        self._squares[part] = self._body.let(squares, "squares")
-
-    def weigh(self, gains: Expr) -> None:
-        """End a vector of channels, all of whose pixels have been included."""
-        for part, squares in self._squares.items():
-            self._body.assign(self._totals[part], op("fma", squares, gains, self._totals[part]))
+    def include(self, x: int, column: Sequence[Expr], gains: Expr) -> None:
+        """One vector of channels, of each pixel in a column of the patch."""
+        m, squares = self._m, dict[int, Expr]()
+        for y, pixel in enumerate(column):
+            part = (y - 1) // 2 * (m // 2) + (x - 1) // 2 if 0 < y <= m and 0 < x <= m else -1
+            squares[part] = (
+                op("fma", pixel, pixel, squares[part]) if part in squares else pixel * pixel
+            )
+        for part, total in squares.items():
+            self._body.assign(self._totals[part], op("fma", total, gains, self._totals[part]))
 
     def store(self, target: Pointer) -> None:
         body, lanes = self._body, self._lanes

@@ -100,18 +100,23 @@ def input_routine(m: int, lanes: int) -> Function:
     channels, plane, side = symbol("channels"), symbol("plane"), m + 2
     body = Body()
     energies = Energies(body, m, lanes)
-    with body.loop(channels, "rolled", "c", step=lanes) as c:
 
-        def load(i: int, j: int) -> Expr:
-            source = body.pointer(addresses.at(i * side + j), float32, "pixel")
-            pixel = body.let(source.at(c, lanes))
-            energies.include(i, j, pixel)
-            return pixel
+    def write(values: Sequence[Expr], first: Size, step: int) -> None:
+        for n, value in enumerate(body.lower(*FORMS[m].input(*values))):
+            body.store(target.at((first + n * step) * plane + c, lanes), value)
 
-        _write_transform(
-            body, FORMS[m].input, side, load, lambda at: target.at(at * plane + c, lanes)
+    for x in range(side):
+        column = [body.pointer(addresses.at(y * side + x), float32, "pixel") for y in range(side)]
+        with body.loop(channels, "rolled", "c", step=lanes) as c:
+            pixels = [body.let(source.at(c, lanes)) for source in column]
+            energies.include(x, pixels, gains.at(c, lanes))
+            write(pixels, x, side)
+    with body.loop(side, "rolled", "y") as y, body.loop(channels, "rolled", "c", step=lanes) as c:
+        write(
+            [body.let(target.at((y * side + x) * plane + c, lanes)) for x in range(side)],
+            y * side,
+            1,
         )
-        energies.weigh(gains.at(c, lanes))
     energies.store(measured)
     parameters = addresses, channels, target, plane, gains, measured
     return body.function(f"winograd_{m}_input", parameters, "routine")
