@@ -81,13 +81,14 @@ class Writer:
 
     @contextmanager
     def shares(
-        self, count: Size, cycles: Size, grain: int = 1, least: int = 1
+        self, count: Size, cycles: Size, grain: int = 1, least: int = 1, most: Size | None = None
     ) -> Iterator[tuple[Size, Size]]:
         """Each range of `count` items that falls to this thread. All take about `cycles`.
 
         Ranges are best cut at multiples of `grain`, and best have `least` items or more.
+        A count that the kernel itself computes needs the bound `most`.
         """
-        body = self.body
+        body, most = self.body, count if most is None else most
 
         def ends(name: str, *arguments: Size) -> tuple[Size, Size]:
             first, last = (
@@ -103,11 +104,11 @@ class Writer:
             yield 0, count
             return
         worth = TRUE if isinstance(cycles, int) else op("le", self._least_cycles, cycles)
-        self.is_shared |= worth & op("lt", 1, count)
+        self.is_shared |= worth & op("lt", 1, most)
         if isinstance(cycles, int) and cycles < _WORTH_BALANCING:
             yield ends("docc_{}", count)
             return
-        least = max(least, _WORTH_SHARING * hint(count) // max(hint(cycles), 1))
+        least = max(least, _WORTH_SHARING * hint(most) // max(hint(cycles), 1))
         with body.repeat():
             with body.when(~intrinsic("docc_claim", TEAM, count, grain, least, dtype=boolean)):
                 body.add(Break())

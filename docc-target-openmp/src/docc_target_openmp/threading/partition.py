@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from docc.codegen import loops
+from docc.codegen.body import Body
 from docc.sdfg.scalar import index
 from docc.sdfg.symbolic import Size, ceil_div, hint, larger, smaller
 from docc_target_openmp.writer import Writer
@@ -46,20 +47,10 @@ def balanced_block(tiles: Size, largest: int) -> int:
 def strips(
     writer: Writer, batches: Size, tiles: Size, block: int, panels: Size, widest: int, cycles: Size
 ) -> Iterator[Strip]:
-    body = writer.body
-    band: Size = 1
-    if widest > 1:
-        fair = batches * tiles * panels // (writer.threads * _FEWEST_TILES)
-        fewest = ceil_div(panels, larger(smaller(fair, widest), 1))
-        band = body.size((panels - 1) // fewest, widest, "further") + 1
-    bands = (
-        ceil_div(panels, band)
-        if widest == 1
-        else body.size((panels - 1) // band, panels, "further") + 1
-    )
-    count = batches * tiles * bands
-    grain = min(block, hint(tiles)) or 1
-    with writer.shares(count, cycles, grain, min(grain, _SHORTEST_STRIP)) as (begin, end):
+    body, most = writer.body, batches * tiles * panels
+    band, bands = _bands(writer, panels, widest, most)
+    count, grain = batches * tiles * bands, min(block, hint(tiles)) or 1
+    with writer.shares(count, cycles, grain, min(grain, _SHORTEST_STRIP), most) as (begin, end):
         cursor = body.variable(index(begin), "cursor")
         with body.repeat():
             with body.when(cursor >= index(end)):
@@ -67,15 +58,26 @@ def strips(
             at = body.size(cursor, count, "at")
             batch, tile = writer.indices(at // bands, [batches, tiles])
             base = body.size(tile // block * block, tiles, "base")
-            height = body.size(smaller(block, tiles - base) - 1, block, "extra") + 1
+            height = _count(body, smaller(block, tiles - base), block)
             within = body.size(at - (batch * tiles + base) * bands, block * panels, "within")
             panel = body.size(within // height * band, panels, "panel")
-            taken = (
-                1
-                if widest == 1
-                else body.size(smaller(band, panels - panel) - 1, widest, "further") + 1
-            )
+            taken = _count(body, smaller(band, panels - panel), widest)
             first = body.size(base + within % height, tiles, "first")
             last = body.size(smaller(base + height, first + end - at), tiles + 1, "last")
             yield Strip(batch, panel, taken, base, first, last)
             body.assign(cursor, index(at + last - first))
+
+
+def _bands(writer: Writer, panels: Size, widest: int, tiles: Size) -> tuple[Size, Size]:
+    """How many panels a band has, and how many bands there are. `tiles` counts those of all panels."""
+    if widest == 1:
+        return 1, panels
+    fair = tiles // (writer.threads * _FEWEST_TILES)
+    fewest = ceil_div(panels, larger(smaller(fair, widest), 1))
+    band = _count(writer.body, ceil_div(panels, fewest), widest)
+    return band, _count(writer.body, ceil_div(panels, band), panels)
+
+
+def _count(body: Body, value: Size, most: Size) -> Size:
+    """Name an integer from 1 to `most`."""
+    return 1 if most == 1 else body.size(value - 1, most, "extra") + 1
