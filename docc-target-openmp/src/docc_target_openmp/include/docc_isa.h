@@ -33,6 +33,12 @@ typedef int8_t docc_half_line __attribute__((vector_size(DOCC_VECTOR_BYTES / 2),
   __asm__("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(x)); (docc_float32x##lanes)(wide << 16); })
 #endif
 
+/* The two vectors of a woven line: each bfloat16 gets zeros as its low half. */
+#define DOCC_UNWEAVE(instruction, address) ({ docc_floats wide; \
+  __asm__(instruction " %2, %1, %0" : "=x"(wide) : "x"((docc_floats){0}), "m"(docc_line(address))); wide; })
+#define docc_woven_0(address) DOCC_UNWEAVE("vpunpcklwd", address)
+#define docc_woven_1(address) DOCC_UNWEAVE("vpunpckhwd", address)
+
 /* Subnormal numbers count as zero. */
 #define docc_paired_line docc_line
 #define docc_paired(a, b, sums) \

@@ -16,7 +16,7 @@ from functools import cache, partial
 
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer, intrinsic, splat
-from docc.sdfg.dtypes import DType, boolean, int32, int64
+from docc.sdfg.dtypes import DType, boolean, float32, int32, int64
 from docc.sdfg.scalar import FALSE, Expr, Op, Var, const, equal, index, op
 from docc.sdfg.symbolic import Size, ceil_div, hint, span, symbol
 from docc_target_openmp.isa.cpu import Cpu
@@ -41,6 +41,9 @@ class Tile:
     is_turned: bool = False
     """Whether its rows are panels of `b` that all meet one row of `a`. Their offsets then count
     steps of the depth."""
+    is_woven: bool = False
+    """Whether a line of bfloat16 has four elements of each of its two vectors in turn. One
+    instruction then loads and widens a vector."""
 
     @property
     def words(self) -> int:
@@ -91,7 +94,9 @@ class Tile:
 
     def __repr__(self) -> str:
         dot = f"_{self.dot.name}" if self.dot else ""
-        return f"{self.rows}x{self.width}{dot}" + ("_turned" if self.is_turned else "")
+        return (
+            f"{self.rows}x{self.width}{dot}" + "_woven" * self.is_woven + "_turned" * self.is_turned
+        )
 
 
 def tiles_for(cpu: Cpu, dtype: DType, columns: Size, dot: Dot | None = None) -> list[Tile]:
@@ -283,6 +288,8 @@ def _line(body: Body, tile: Tile, b: Pointer) -> list[Var]:
         if tile.dot:
             words = b.moved(v * tile.lanes * tile.dot.depth)
             return intrinsic(f"docc_{tile.dot.name}_line", words, dtype=int32.vector(tile.lanes))
+        if tile.is_woven:
+            return intrinsic(f"docc_woven_{v}", b, dtype=float32.vector(tile.lanes))
         loaded, wide = b.at(v * tile.lanes, tile.lanes), b.dtype.arithmetic.vector(tile.lanes)
         return Op("cast", (loaded,), wide) if b.dtype.is_half else loaded
 

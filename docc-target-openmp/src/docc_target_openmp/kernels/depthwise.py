@@ -35,7 +35,7 @@ _SUMS_IN_FLIGHT = 8
 """Two multiply-adds start in each cycle, and take four. A shorter strip is no faster."""
 _WIDEST_BLOCK = 256
 """In channels. A strip's sums then fit in the first-level cache."""
-_SMALL_IMAGE = 256
+_SMALL_IMAGE = 64
 """In pixels. Threads share so small an image by channel, as they do in the layers around it."""
 
 

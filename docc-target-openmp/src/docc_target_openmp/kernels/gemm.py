@@ -150,7 +150,7 @@ class TiledMatmul(CpuOperation):
         band = self._band(writer, depth, panels, cycles)
         pitch = tile.place(depth.total)
         width = band * tile.width
-        block = balanced_block(rows.tiles, self._block_rows(writer, a, depth.total) // tile.rows)
+        block = self._block(writer, a, rows, depth.total)
         is_chunked = depth.chunks != 1
         sums = writer.scratch(
             tile.sum_type, (block if is_chunked else 1) * tile.rows * width, "sums"
@@ -237,12 +237,19 @@ class TiledMatmul(CpuOperation):
     def _mend(self, writer: Writer, operands: Sequence[Field], at: Shape, row: Pointer) -> None:
         """A subclass may correct a finished row of sums here, before the epilogue."""
 
-    def _block_rows(self, writer: Writer, a: Field, depth: Size) -> int:
-        """With small weights, a block of `a` is the thing to keep in cache across the panels."""
+    def _block(self, writer: Writer, a: Field, rows: Rows, depth: Size) -> int:
+        """In tiles. With small weights, a block of `a` is what to keep in cache across the bands."""
         budget, row = writer.cpu.cache_bytes // 4, hint(depth) * a.dtype.bytes
-        if row * hint(self.columns) > 2 * budget:
-            return _TALLEST_BLOCK
-        return max(min(budget // row, _TALLEST_BLOCK), 4 * self.tile.rows)
+        tallest = _TALLEST_BLOCK
+        if row * hint(self.columns) <= 2 * budget:
+            tallest = max(min(budget // row, tallest), 4 * rows.tallest)
+        block = balanced_block(rows.tiles, tallest // rows.tallest)
+        # Threads that split the columns must fetch activations from one another's caches. Where
+        # those outweigh the weights, two blocks let them split the rows, as the next layer does.
+        weights, activations = depth * self.columns, rows.total * (depth + self.columns)
+        return (
+            -(-block // 2) if block == rows.tiles and hint(weights) < hint(activations) else block
+        )
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from docc.passes.implement import Site
 from docc.schedule.packing import pack, plain_offset
@@ -23,15 +24,19 @@ def weight_type(dtype: DType) -> DType:
 
 def tile_choices(site: Site, cpu: Cpu, columns: Size, run: Size) -> list[Tile]:
     """For a product whose depth is contiguous in stretches of `run`."""
-    dtype = site.node.operands[1].dtype
+    weight, dtype = site.node.operands[1], site.node.operands[1].dtype
     # The instruction for pairs takes subnormal numbers for zero.
     paired = dtype is bfloat16 and cpu.multiplies_pairs and site.fast_math and run % 2 == 0
-    return tiles_for(cpu, weight_type(dtype), columns, BFLOAT16_PAIRS if paired else None)
+    tiles = tiles_for(cpu, weight_type(dtype), columns, BFLOAT16_PAIRS if paired else None)
+    weaves = dtype is bfloat16 and cpu.vector_bytes == 32 and site.is_constant(weight)
+    return [replace(tile, is_woven=weaves and tile.vectors == 2) for tile in tiles]
 
 
 def packed_panels(graph: Graph, matrix: Field, tile: Tile, depth_rank: int = 1) -> Field:
     """A dense copy of the `panels`. The steps that a dot instruction takes at once share a lane."""
     whole = panels(matrix, tile.width, depth_rank)
+    if tile.is_woven:
+        return _woven(pack(graph, _woven(whole), kept=depth_rank + 2))
     if not tile.dot:
         return pack(graph, whole, kept=depth_rank + 2)
     (*leading, depth, width), n = whole.shape, tile.dot.depth
@@ -41,6 +46,16 @@ def packed_panels(graph: Graph, matrix: Field, tile: Tile, depth_rank: int = 1) 
     )
     copy = pack(graph, lanes, kept=depth_rank + 3)
     return Field.of(whole.shape, lambda *at: copy.at(*at[:-2], at[-2] // n, at[-1], at[-2] % n))
+
+
+def _woven(lines: Field) -> Field:
+    """With the middle two quarters of each line of 16 swapped. Doing that twice undoes it."""
+
+    def element(*at: Size) -> Expr:
+        quarter = at[-1] // 4
+        return lines.at(*at[:-1], quarter % 2 * 8 + quarter // 2 * 4 + at[-1] % 4)
+
+    return Field.of(lines.shape, element)
 
 
 def panels(matrix: Field, width: int, depth_rank: int) -> Field:

@@ -8,6 +8,7 @@ from functools import partial
 
 from docc.passes.implement import Plan, Site
 from docc.sdfg.graph import Graph
+from docc.sdfg.nodes import Field, Library
 from docc.sdfg.operations import (
     Argsort,
     Attending,
@@ -17,6 +18,7 @@ from docc.sdfg.operations import (
     Matmul,
     Scan,
 )
+from docc.sdfg.scalar import Op
 from docc.sdfg.symbolic import span, volume
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.microkernel import Tile
@@ -36,6 +38,9 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
     node = site.node
     if any(0 in operand.shape for operand in node.operands):
         return
+    if site.fast_math and not cpu.multiplies_pairs:
+        node = _unrounded(node)
+        site = replace(site, node=node)
     is_float = node.operands[0].dtype.is_float
     match node.operation:
         case Matmul() if is_float:
@@ -52,6 +57,15 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
             yield Plan("running", 0, lambda g: g.add(replace(node, operation=RunningScan(name))))
         case Argsort(descending):
             yield Plan("merge", 0, lambda g: g.add(replace(node, operation=MergeSort(descending))))
+
+
+def _unrounded(node: Library) -> Library:
+    """Without the rounding of a first operand that its kernel would have to widen again."""
+    x, *others = node.operands
+    match x.value:
+        case Op("narrow", (wide,)):
+            return replace(node, operands=(Field(x.axes, wide), *others))
+    return node
 
 
 def _matmul(site: Site, cpu: Cpu) -> Iterator[Plan]:

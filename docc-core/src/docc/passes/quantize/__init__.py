@@ -31,7 +31,7 @@ from docc.sdfg.dtypes import bfloat16, float32, int32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import SDFG, Field, Library, positions, result_of
 from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
-from docc.sdfg.scalar import Expr, cast, widen
+from docc.sdfg.scalar import Expr, cast, narrow, widen
 from docc.sdfg.symbolic import hint
 from docc.sdfg.terms import replace_terms
 
@@ -114,7 +114,8 @@ def _in_bfloat16(graph: Graph, node: Library) -> Library:
         return node
     matrix = _matrix(node)
     weight = transposed(_as_bfloat16(graph, matrix)) if matrix else _as_bfloat16(graph, weight)
-    return replace(node, operands=(_as_bfloat16(graph, x), weight))
+    # Left unstored, the rounding can be skipped by a target that would only widen `x` again.
+    return replace(node, operands=(Field(x.axes, narrow(widen(x.value), bfloat16)), weight))
 
 
 def _as_bfloat16(graph: Graph, x: Field) -> Field:
