@@ -73,11 +73,7 @@ class Writer:
     def list_address(self, entry: Memlet, image: Field, at: Sequence[Size], zeros: Pointer) -> None:
         """Note where an element of [n, *pixels, c] lies. A pixel in the padding gets `zeros`."""
         inside = all_of(map(within, at[1:-1], image.shape[1:-1]))
-        pixel, zero = (
-            intrinsic("docc_address", pointer, dtype=int64)
-            for pointer in (address_of(image.at(*at)), zeros)
-        )
-        self.body.store(entry, select(inside, pixel, zero))
+        self.body.store(entry, either(inside, address_of(image.at(*at)), zeros))
 
     @contextmanager
     def shares(
@@ -126,6 +122,11 @@ class Writer:
     def indices(self, position: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
         parts = zip(unflatten(position, shape), shape, strict=True)
         return tuple(self.body.size(index, extent, "i") for index, extent in parts)
+
+
+def either(condition: Expr, first: Pointer, second: Pointer) -> Expr:
+    """The address of `first` if the condition holds, and else of `second`, as an int64."""
+    return select(condition, *(intrinsic("docc_address", x, dtype=int64) for x in (first, second)))
 
 
 class CpuOperation(Planned):

@@ -17,7 +17,7 @@ from docc.sdfg.reindex import stride
 from docc.sdfg.scalar import Memlet
 from docc.sdfg.strides import dense_strides
 from docc.sdfg.symbolic import Axis, hint, volume
-from docc.sdfg.terms import free
+from docc.sdfg.terms import free, substitute
 
 
 def choose_layouts(sdfg: SDFG) -> SDFG:
@@ -54,9 +54,16 @@ def _axis_order(node: Map | Library, containers: Mapping[str, Container]) -> lis
 
 
 def _dimension_order(target: Memlet, axes: list[Axis]) -> list[int]:
-    """Each dimension lies as far inside as the innermost axis that moves it."""
-    ranks: list[int] = []
+    """Each dimension lies as far inside as the innermost axis that moves it.
+
+    Of several that one axis moves, as the digits of a number, the last digit lies innermost.
+    """
+    ranks: list[tuple[int, bool]] = []
     for position in target.indices:
-        moved_by = [rank for rank, axis in enumerate(axes) if axis in free(position)]
-        ranks.append(max(moved_by, default=ranks[-1] if ranks else -1))
+        moved_by = (
+            (rank, substitute(position, {axis: 1}) != substitute(position, {axis: 0}))
+            for rank, axis in enumerate(axes)
+            if axis in free(position)
+        )
+        ranks.append(max(moved_by, default=ranks[-1] if ranks else (-1, False)))
     return sorted(range(len(ranks)), key=ranks.__getitem__)

@@ -15,7 +15,6 @@ So its tile is turned: it takes four panels that lie far apart.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -32,7 +31,6 @@ from docc.sdfg.symbolic import (
     hint,
     smaller,
     span,
-    terms,
     volume,
 )
 from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
@@ -131,9 +129,7 @@ class TiledMatmul(CpuOperation):
                 with body.loop(_STREAMS, "rolled", "r", stop=height) as r:
                     panel = body.size(first + turn + r * apart, panels, "panel")
                     at, line = [0] * (self.batch_rank + self.row_rank), sums.moved(r * tile.width)
-                    store_line(
-                        writer, store, at, self.columns, panel * tile.width, tile.width, line
-                    )
+                    store_line(writer, store, at, self.columns, panel, tile.width, line)
 
     def _write_tiles(
         self,
@@ -210,13 +206,7 @@ class TiledMatmul(CpuOperation):
                         at, row = (*batch, *place(r)), c.moved(r * width)
                         self._mend(writer, operands, at, row)
                         store_line(
-                            writer,
-                            store,
-                            at,
-                            self.columns,
-                            panel * tile.width,
-                            strip.panels * tile.width,
-                            row,
+                            writer, store, at, self.columns, panel, tile.width, row, strip.panels
                         )
 
     def _band(self, writer: Writer, depth: Depth, panels: Size, cycles: Size) -> int:
@@ -238,7 +228,7 @@ class TiledMatmul(CpuOperation):
         """A subclass may correct a finished row of sums here, before the epilogue."""
 
     def _block(self, writer: Writer, a: Field, rows: Rows, depth: Size) -> int:
-        """In tiles. With small weights, a block of `a` is what to keep in cache across the bands."""
+        """In tiles. With small weights, it is a block of `a` that stays in cache across bands."""
         budget, row = writer.cpu.cache_bytes // 4, hint(depth) * a.dtype.bytes
         tallest = _TALLEST_BLOCK
         if row * hint(self.columns) <= 2 * budget:
@@ -284,13 +274,26 @@ def store_line(
     store: StoreCallback,
     at: Sequence[Size],
     columns: Size,
-    first: Size,
-    width: Size,
+    panel: Size,
+    width: int,
     line: Pointer,
+    panels: Size = 1,
 ) -> None:
-    """Hand on one row of some panels, up to the last of the result's columns."""
-    is_whole = columns % math.gcd(*terms(width).values()) == 0
-    with writer.lanes(
-        int(span(width)[1]), width if is_whole else smaller(width, columns - first)
-    ) as lane:
-        store((*at, first + lane), line.at(lane))
+    """Hand on one row of some panels, up to the last of the result's columns.
+
+    Each panel has a loop of its own, within which a split into heads needs no division.
+    """
+    body, left = writer.body, columns % width
+
+    def hand_on(n: Size, count: Size) -> None:
+        number = body.size(panel + n, ceil_div(columns, width), "panel")
+        with writer.lanes(width, count) as lane:
+            store((*at, number * width + lane), line.at(n * width + lane))
+
+    whole = panels if left == 0 else smaller(panels, columns // width - panel)
+    if whole != 0:
+        with body.loop(int(span(panels)[1]), "rolled", "n", stop=whole) as n:
+            hand_on(n, width)
+    if left != 0:
+        with body.when(op("lt", whole, panels)):
+            hand_on(whole, left)

@@ -107,7 +107,7 @@ def _write_nest(
                 for at_short in itertools.product(*(range(hint(axis.extent)) for axis in short))
             ]
             stores = [(substitute(target, place), substitute(value, place)) for place in places]
-            write_innermost(body, lane, count, stores, writer.cpu.lanes(node.value.dtype))
+            write_innermost(writer, lane, count, stores, writer.cpu.lanes(node.value.dtype))
 
 
 def _with_long_inner_axis(node: Map) -> Map:

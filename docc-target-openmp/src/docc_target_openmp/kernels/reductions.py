@@ -16,7 +16,7 @@ from docc.schedule.reductions import accumulated, accumulator_type, has_contiguo
 from docc.sdfg.dtypes import float32
 from docc.sdfg.nodes import Map
 from docc.sdfg.primitives import cost_of
-from docc.sdfg.scalar import Expr, Memlet, Op, Reduce, cast, const, op, select, stages
+from docc.sdfg.scalar import Expr, Memlet, Op, Reduce, Var, cast, const, memlets, op, select, stages
 from docc.sdfg.symbolic import Axis, Size, hint, span, volume
 from docc.sdfg.terms import Term, Visit, replace_terms, rewrite, substitute, walk
 from docc_target_openmp.isa.cpu import Cpu
@@ -77,7 +77,7 @@ def reduce_along(cpu: Cpu, body: Body, stage: Reduce) -> Expr:
     lanes = 1 if hint(inner.extent) < lanes else lanes
     nested = any(inner in part.free for part in stages(nest.value))
     # Several vectors of partial results hide the latency of an addition, as a dear term does.
-    is_cheap = lanes > 1 and not nested and cycles_of(nest.value) <= _CHEAP_TERM
+    is_cheap = lanes > 1 and not nested and _is_cheap(nest.value)
     vectors = min(max(hint(inner.extent) // (4 * lanes), 1), 4) if is_cheap else 1
     dtype = accumulator_type(stage, _LONGEST_FLOAT32_SUM * lanes * vectors)
     # Compilers keep an array in a register only if each loop over it is one vector long.
@@ -113,6 +113,13 @@ def reduce_along(cpu: Cpu, body: Body, stage: Reduce) -> Expr:
         with body.loop(lanes, "simd", "lane") as lane:
             body.store(first.at(lane), op(stage.name, first.at(lane), other.at(lane)))
     return cast(fold_lanes(body, stage.name, first, lanes), stage.dtype)
+
+
+def _is_cheap(term: Expr) -> bool:
+    """The stages within it count as known, since they are computed outside the loop."""
+    known = {stage: Var("known", stage.dtype) for stage in stages(term)}
+    parts = (part for part in walk(replace_terms(term, known)) if isinstance(part, Op))
+    return 2 + sum(cost_of(part.name) for part in parts if memlets(part)) <= _CHEAP_TERM
 
 
 def _is_plain(stage: Reduce) -> bool:

@@ -31,7 +31,10 @@ def _is_long(sdfg: SDFG, stage: Reduce, outer: Sequence[Axis]) -> bool:
     # Results that lie side by side are vectorised, so it takes more of them to occupy a team.
     side_by_side = any(coefficient(offset, axis) == 1 for offset in offsets for axis in outer)
     along = any(coefficient(offset, axis) == 1 for offset in offsets for axis in stage.axes)
-    return results <= 256 and terms >= 512 if side_by_side and not along else results <= 4
+    if along or not side_by_side:
+        return results <= 4
+    # A few columns of a large array would be read from memory in short pieces.
+    return terms >= 512 and (results <= 256 or results * terms >= 1 << 20)
 
 
 def _offsets(sdfg: SDFG, stage: Reduce) -> list[Size]:

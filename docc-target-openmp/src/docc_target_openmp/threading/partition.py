@@ -69,7 +69,7 @@ def strips(
 
 
 def _bands(writer: Writer, panels: Size, widest: int, tiles: Size) -> tuple[Size, Size]:
-    """How many panels a band has, and how many bands there are. `tiles` counts those of all panels."""
+    """How many panels a band has, and how many bands there are. `tiles` is over all panels."""
     if widest == 1:
         return 1, panels
     fair = tiles // (writer.threads * _FEWEST_TILES)

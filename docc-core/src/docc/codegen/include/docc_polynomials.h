@@ -5,15 +5,20 @@
 
 #define DOCC_FMA docc_fma_float32
 
-/* exp(x) = p * 2^n, with p near 1. */
-DOCC_INLINE float docc_exp_reduced(float x, int32_t *n) {
-  const float shifter = 0x1.8p23f; /* Adding it rounds to an integer, held in the low bits. */
-  float shifted = DOCC_FMA(x, 1.44269504f, shifter), whole = shifted - shifter;
-  *n = (int32_t)(docc_bits(shifted) - docc_bits(shifter));
-  float r = DOCC_FMA(whole, -1.42860677e-6f, DOCC_FMA(whole, -0.693145752f, x));
+/* exp(x) / 2^n, for the integer n that brings it nearest to 1. */
+DOCC_INLINE float docc_exp_of_rest(float x, float n) {
+  float r = DOCC_FMA(n, -1.42860677e-6f, DOCC_FMA(n, -0.693145752f, x));
   float p = DOCC_FMA(0.0013813897f, r, 0.008368722f); /* |r| <= log(2) / 2 */
   p = DOCC_FMA(DOCC_FMA(DOCC_FMA(p, r, 0.041668396f), r, 0.16666521f), r, 0.49999994f);
   return DOCC_FMA(DOCC_FMA(p, r, 1.0f), r, 1.0f);
+}
+
+/* exp(x) = p * 2^n, with p near 1. */
+DOCC_INLINE float docc_exp_reduced(float x, int32_t *n) {
+  const float shifter = 0x1.8p23f; /* Adding it rounds to an integer, held in the low bits. */
+  float shifted = DOCC_FMA(x, 1.44269504f, shifter);
+  *n = (int32_t)(docc_bits(shifted) - docc_bits(shifter));
+  return docc_exp_of_rest(x, shifted - shifter);
 }
 
 DOCC_INLINE float docc_power_of_two(int32_t n) { return docc_from_bits((uint32_t)(n + 127) << 23); }
@@ -37,6 +42,13 @@ DOCC_INLINE float docc_exp_float32(float x) {
 
 /* Adding this rounds to an integer n, and a shift by 23 then turns the sum's bits into 2^n. */
 #define DOCC_BIASED (0x1.8p23f + 127.0f)
+
+/* exp for x <= 0, and NaN. It gives zero for what would be subnormal: the bits of 2^-127 are zero. */
+DOCC_INLINE float docc_exp_to_one_float32(float x) {
+  float clamped = x < -88.0f ? -88.0f : x, shifted = DOCC_FMA(clamped, 1.44269504f, DOCC_BIASED);
+  return docc_exp_of_rest(clamped, shifted - DOCC_BIASED) * docc_from_bits(docc_bits(shifted) << 23);
+}
+#define docc_exp_to_one_float64 docc_exp_float64
 
 /* a / (1 + exp(-x)), within 4 ulp. With exp(-r) as a ratio of polynomials, one division serves both
    quotients, and the chain of dependent instructions, which sets the speed, is short. */

@@ -19,11 +19,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from docc.codegen.body import Body
-from docc.codegen.loops import Pointer, address_of
+from docc.codegen.loops import Pointer, address_of, intrinsic
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.operations import Attending
-from docc.sdfg.scalar import TRUE, Expr, Memlet, const, equal, may_fault, op, select
+from docc.sdfg.scalar import TRUE, Memlet, const, equal, guarded, may_fault, op, select
 from docc.sdfg.symbolic import Size, ceil_div, coefficient, hint, smaller, span, volume
 from docc_target_openmp.isa.microkernel import Rows
 from docc_target_openmp.kernels.attention.masks import visible_keys
@@ -151,23 +151,33 @@ class OnlineSoftmax(CpuOperation):
         vectors = body.size(ceil_div(block.keys, lanes), KEY_BLOCK // lanes + 1, "vectors")
         shifts, decays = (body.array(dtype, self.tallest, name) for name in ("shifts", "decays"))
 
-        def fold(name: str, row: Pointer) -> Expr:
-            folded = body.array(dtype, lanes, "partial")
+        def running(start: float) -> Pointer:
+            partial = body.array(dtype, lanes, "partial")
             with body.loop(lanes, "simd", "lane") as lane:
-                body.store(folded.at(lane), row.at(lane))
-            with body.loop(vectors, "rolled", start=1) as j, body.loop(lanes, "simd") as lane:
-                body.store(folded.at(lane), op(name, folded.at(lane), row.at(j * lanes + lane)))
-            return fold_lanes(body, name, folded, lanes)
+                body.store(partial.at(lane), const(start, dtype))
+            return partial
+
+        def write_scores(r: Size, vector: Size, highest: Pointer, is_whole: bool) -> None:
+            with body.loop(lanes, "simd", "lane") as lane:
+                j = vector * lanes + lane
+                is_key = TRUE if is_whole else op("lt", j, block.keys)
+                place = block.weights.at(r * block.weights_stride + j)
+                seen = bias and Field.of(bias.shape, lambda *at: guarded(bias.at(*at), is_key))
+                at = *block.batch, block.query + r, block.key + j
+                score = select(is_key, self.attention.score(place, seen, at), -math.inf)
+                body.store(place, score := body.let(score, "score"))
+                # This may miss a NaN, whose weight makes all results NaN anyway.
+                body.store(
+                    highest.at(lane), select(highest.at(lane) < score, score, highest.at(lane))
+                )
 
         with body.loop(self.tallest, "rolled", "r", stop=block.queries) as r:
-            row, at = block.weights.moved(r * block.weights_stride), (*block.batch, block.query + r)
-            with body.loop(KEY_BLOCK, "simd", "j", stop=block.keys) as j:
-                body.store(row.at(j), self.attention.score(row.at(j), bias, (*at, block.key + j)))
-            if block.keys % lanes != 0:
-                with body.loop(lanes, "simd", "lane") as lane:
-                    body.store(row.at(block.keys + lane), const(-math.inf, dtype))
-        with body.loop(self.tallest, "rolled", "r", stop=block.queries) as r:
-            body.store(shifts.at(r), fold("max", block.weights.moved(r * block.weights_stride)))
+            highest, whole = running(-math.inf), block.keys // lanes
+            with body.loop(vectors, "rolled", "j", stop=whole) as j:
+                write_scores(r, j, highest, is_whole=True)
+            with body.when(op("lt", whole, vectors)):
+                write_scores(r, whole, highest, is_whole=False)
+            body.store(shifts.at(r), fold_lanes(body, "max", highest, lanes))
         with body.loop(self.tallest, "simd", "r", stop=block.queries) as r:
             peak = body.let(op("max", peaks.at(r), shifts.at(r)), "peak")
             body.store(shifts.at(r), select(equal(peak, -math.inf), 0, peak))
@@ -176,9 +186,14 @@ class OnlineSoftmax(CpuOperation):
         with body.loop(self.tallest, "rolled", "r", stop=block.queries) as r:
             row = block.weights.moved(r * block.weights_stride)
             shift, decay = body.let(shifts.at(r), "shift"), body.let(decays.at(r), "decay")
-            with body.loop(KEY_BLOCK, "simd", "j", stop=vectors * lanes) as j:
-                body.store(row.at(j), op("exp", row.at(j) - shift))
-            body.store(totals.at(r), op("fma", totals.at(r), decay, fold("add", row)))
+            total = running(0)
+            with body.loop(vectors, "rolled", "j") as j, body.loop(lanes, "simd", "lane") as lane:
+                place = row.at(j * lanes + lane)
+                weight = intrinsic(f"docc_exp_to_one_{dtype}", place - shift, dtype=dtype)
+                body.store(place, weight := body.let(weight, "weight"))
+                body.store(total.at(lane), total.at(lane) + weight)
+            added = fold_lanes(body, "add", total, lanes)
+            body.store(totals.at(r), op("fma", totals.at(r), decay, added))
             with body.when(op("lt", 0, block.key)), body.loop(block.sums_stride, "simd") as f:
                 place = block.sums.at(r * block.sums_stride + f)
                 body.store(place, place * decay)

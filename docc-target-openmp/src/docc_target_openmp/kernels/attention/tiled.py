@@ -25,6 +25,7 @@ class TiledAttention(OnlineSoftmax):
 
     key_tile: Tile
     value_tile: Tile
+    has_packed_keys = True
 
     @property
     def tallest(self) -> int:
@@ -56,7 +57,9 @@ class TiledAttention(OnlineSoftmax):
     def _products(self, writer: Writer, q: Field, k: Field, v: Field, block: Block) -> None:
         body, tile = writer.body, self.key_tile
         rows, panels = Rows(block.queries, tile.rows), ceil_div(block.keys, tile.width)
-        with body.loop(KEY_BLOCK // tile.width, "rolled", "panel", stop=panels) as panel:
+        at_once = panels if self.has_packed_keys else 1
+        turns = 1 if self.has_packed_keys else panels
+        with body.loop(KEY_BLOCK // tile.width, "rolled", "panel", stop=turns) as panel:
             keys = self._key_panel(writer, k, v, block, panel)
             with body.loop(rows.tiles, "rolled", "tile") as t:
                 first, height = rows.bounds(body, t)
@@ -68,6 +71,8 @@ class TiledAttention(OnlineSoftmax):
                     c=block.weights.moved(first * block.weights_stride + panel * tile.width),
                     c_stride=block.weights_stride,
                     depth=q.shape[-1],
+                    panels=at_once,
+                    pitch=tile.place(q.shape[-1]),
                 )
                 multiply(body, tile, rows, height, product)
 
@@ -112,6 +117,8 @@ class TiledAttention(OnlineSoftmax):
 @dataclass(frozen=True)
 class StagedAttention(TiledAttention):
     """Keys and values stay as they are. Each panel is copied to scratch just before its use."""
+
+    has_packed_keys = False
 
     @property
     def tallest(self) -> int:

@@ -180,7 +180,7 @@ class Winograd(CpuOperation):
         (n, top, left), (tall, wide) = self._outputs(writer, image, patch)
         with body.loop(m, "rolled", stop=tall) as i, body.loop(m, "rolled", stop=wide) as j:
             at, line = (n, top + i, left + j), pixels.moved((i * m + j) * width)
-            store_line(writer, store, at, self.columns, panel * width, width, line)
+            store_line(writer, store, at, self.columns, panel, width, line)
 
 
 class _Direct:
