@@ -110,11 +110,8 @@ def _narrow_groups(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
     group, lanes = hint(weight.shape[1]), cpu.lanes(weight.dtype)
     if group >= lanes and tile_choices(site, cpu, group, group)[0].dot:
         return  # The direct product then does two multiply-adds in each lane.
-    # These are shares of the FMA peak, as a tile's are. Windows that overlap share their loads.
-    overlaps = conv.dilation[-1] == 1 and hint(weight.shape[-1]) > 2 * conv.stride[-1]
-    cycles = hint(conv.products(node.shape, *node.operands)) / lanes / (0.85 if overlaps else 0.55)
-    cost = _overlapped(cycles, hint(volume(weight.shape)) * weight.dtype.arithmetic.bytes)
-    yield Plan("narrow groups", cost, partial(_add_depthwise, node, conv, cpu))
+    # The direct product reads a few channels of each pixel for each group, and is half as fast.
+    yield Plan("narrow groups", 0, partial(_add_depthwise, node, conv, cpu))
 
 
 def _add_depthwise(node: Library, conv: Conv, cpu: Cpu, graph: Graph) -> None:
