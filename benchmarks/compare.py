@@ -12,7 +12,7 @@ from pathlib import Path
 
 import cpuinfo
 import torch
-from models import MODELS, load
+from models import MODELS, OTHERS, load
 from peers import contenders
 from timing import interleaved
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -24,11 +24,13 @@ WAYS = "docc", "docc, exported"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; all by default")
+    parser.add_argument("--others", action="store_true", help=f"run {', '.join(OTHERS)}")
+    parser.add_argument("--no-inductor", action="store_true", help="it takes minutes to compile")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--json", type=Path, help="also write the times here, for chart.py")
     arguments = parser.parse_args()
-    if unknown := set(arguments.models) - set(MODELS):
+    if unknown := set(arguments.models) - {*MODELS, *OTHERS}:
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
     torch.set_num_threads(arguments.threads)
     peak = fma_peak(arguments.threads)
@@ -36,11 +38,12 @@ def main() -> None:
     print(f"{cpu}, {arguments.threads} threads, FMA peak {peak / 1e9:.0f} GFLOP/s\n")
 
     results: dict[str, dict[str, float]] = {}
-    for name in arguments.models or MODELS:
+    for name in arguments.models or (OTHERS if arguments.others else MODELS):
         model, x = load(name)
         flops = direct_flops(model, x)
         with torch.no_grad():
-            times = results[name] = interleaved(contenders(model, x), arguments.rounds)
+            calls = contenders(model, x, with_inductor=not arguments.no_inductor)
+            times = results[name] = interleaved(calls, arguments.rounds)
         if len(results) == 1:
             print("| ms |", " | ".join(times), "| peer / docc | peer / exported | share of peak |")
             print("| --- " * (len(times) + 4) + "|")

@@ -18,7 +18,7 @@ from docc.runtime import GraphExecutor
 Call = Callable[[], object]
 
 
-def contenders(model: torch.nn.Module, x: torch.Tensor) -> dict[str, Call]:
+def contenders(model: torch.nn.Module, x: torch.Tensor, with_inductor: bool) -> dict[str, Call]:
     """docc and then its peers, each ready to run. Call this under `torch.no_grad()`."""
     torch.compiler.reset()
     docc = torch.compile(model, dynamic=False, **BACKENDS["docc"])
@@ -27,7 +27,8 @@ def contenders(model: torch.nn.Module, x: torch.Tensor) -> dict[str, Call]:
     if not error < 1e-4:
         raise SystemExit(f"docc differs from eager by {error:.1e} of the largest output")
     inductor = torch.compile(model, dynamic=False, **BACKENDS["Inductor"])
-    inductor(x)
+    if with_inductor:
+        inductor(x)
     with tempfile.TemporaryDirectory() as folder:
         exported, array = GraphExecutor(export(model, (x,), Path(folder, "docc"))), x.numpy()
         exported.threads = torch.get_num_threads()
@@ -38,7 +39,7 @@ def contenders(model: torch.nn.Module, x: torch.Tensor) -> dict[str, Call]:
             "docc": lambda: docc(x),
             "docc, exported": lambda: exported(array),
             "eager": lambda: model(x),
-            "Inductor": lambda: inductor(x),
+            **({"Inductor": lambda: inductor(x)} if with_inductor else {}),
             "ONNX Runtime": onnx_runtime(file, x),
             "OpenVINO": _openvino(file, x),
         }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from docc.compiler.toolchain import Toolchain
 from docc.errors import CompilerError, TargetError
@@ -38,6 +39,8 @@ _ARM_FEATURES = {
     **{"DOTPROD": (16, 0, 0, 20), "SVE": (16, 0, 0, 22), "SVE2": (26, 0, 0, 1)},
     **{"MATMUL_INT8": (26, 0, 0, 13), "BF16": (26, 0, 0, 14)},
 }
+_LEVEL2_CACHE_SIZE = 191
+"""The number of `_SC_LEVEL2_CACHE_SIZE` in glibc, for which Python has no name."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Cpu:
     registers: int
     """How many vector registers there are."""
     cache_bytes: int
-    """The usual size of a core's second-level cache, on processors with vectors this wide."""
+    """Of a core's second-level cache. For a CPU that is only named, it is the usual size."""
     features: tuple[tuple[str, tuple[int, int, int, int]], ...]
 
     @property
@@ -62,6 +65,13 @@ class Cpu:
 
 def probe(toolchain: Toolchain, arch: str | None) -> Cpu:
     """`arch` is anything that the compiler takes for -march, such as "x86-64-v3"."""
+    cpu = _described(toolchain, arch)
+    # The C library asks the CPU. It answers with 0 where it cannot, as on AArch64.
+    own = os.sysconf(_LEVEL2_CACHE_SIZE) if arch is None else 0
+    return replace(cpu, cache_bytes=own) if own > 0 else cpu
+
+
+def _described(toolchain: Toolchain, arch: str | None) -> Cpu:
     if arch is not None and not re.fullmatch(r"[\w.+-]+", arch):
         raise TargetError(f"{arch!r} is not the name of a CPU; try one such as 'x86-64-v3'")
     is_x86 = "__x86_64__" in toolchain.macros()

@@ -213,7 +213,7 @@ class TiledMatmul(CpuOperation):
         """How many panels a tile takes at once."""
         if not isinstance(panels, int):
             return 1
-        most = min(hint(cycles) // _CYCLES_PER_BAND_BYTE, writer.cpu.cache_bytes // 4)
+        most = min(hint(cycles) // _CYCLES_PER_BAND_BYTE, writer.cpu.cache_bytes // 6)
         chunk = hint(depth.total // depth.chunks) * self.tile.line_bytes
         fitting = max(most, _BAND_BYTES) // max(chunk, 1)
         return balanced_block(panels, max(min(fitting, _WIDEST_BAND // self.tile.width), 1))
