@@ -143,6 +143,17 @@ def test_channels_stay_innermost_after_a_convolution():
     assert {c.strides[1:] for c in sdfg.having(Role.TRANSIENT)} == {(1, 32, 8)}
 
 
+def test_the_last_digit_of_an_axis_lies_innermost():
+    def function(x, w):
+        return views.permute(views.reshape(x @ w, (3, 2, 4)), (2, 0, 1)) + 1
+
+    passes = [fuse_pointwise, fuse_epilogues, choose_layouts]
+    sdfg = after(
+        passes, traced(lambda x, w: function(x, w) @ views.narrow(w, 0, 0, 2), [3, 5], [5, 8])
+    )
+    assert [c.strides for c in sdfg.having(Role.TRANSIENT) if c.shape == (4, 3, 2)] == [(1, 8, 4)]
+
+
 def test_work_on_parameters_moves_into_prepare():
     sdfg = traced(lambda x, p: x + elementary.sqrt(p * p), [4], parameters=[[4]])
     run = split_prepare(after([fuse_pointwise, choose_layouts], sdfg))

@@ -76,7 +76,7 @@ def test_spelt_out_attention_keeps_the_meaning_of_special_scores(program, querie
     spelt_out(program, queries, safe)
     *_, mask = inputs = random_inputs(program.sdfg)
     mask[0], mask[1, :390], mask[2, 395] = -np.inf, -np.inf, np.nan
-    mask[3:4, 7], mask[4:5, 399] = np.inf, 80
+    mask[3:4, 7], mask[4:5, 399], mask[5:6], mask[6:7, :384] = np.inf, 80, np.nan, np.nan
     assert "Attention" in program.check(inputs)
     assert "Attention" not in program.check(inputs, math="strict")
 

@@ -97,7 +97,9 @@ def test_long_reductions_are_shared(program):
     program.output(reductions.var(row), reductions.amax(row), normalization.softmax(row))
     program.output(reductions.mean(program.input(1, 40, 45, 45, order=[0, 2, 3, 1]), [2, 3]))
     program.output(reductions.total(program.input(program.symbol(3), 3000)))
+    program.output(reductions.total(program.input(2100, 500), [0]))
     listing = program.check()
+    assert "map [i0 < 64, i1 < 500]" in listing
     assert listing.count("map [i0 < 64]") >= 4 and "map [i0 < 45" in listing
 
 

@@ -211,3 +211,17 @@ def test_a_shallow_product_takes_bands_of_panels(program, machine):
     for rows, depth, columns in [(program.symbol(50), 20, 421), (45, 7, 96)]:
         program.output(program.input(rows, depth) @ program.parameter(depth, columns))
     assert program.check().count("TiledMatmul") == 2
+
+
+@pytest.mark.parametrize("machine", ["native", "sanitized"])
+def test_a_deep_product_takes_bands_as_wide_as_its_team_allows(program, machine):
+    program.output(program.input(100, 530) @ program.parameter(530, 410))
+    program.check(threads=[1, 2, 40])
+
+
+@pytest.mark.parametrize("machine", ["x86-64-v3"])
+def test_bfloat16_weights_are_woven_on_avx2(program, machine):
+    for rows, depth, columns in [(13, 70, 45), (1, 300, 421)]:
+        weight = program.parameter(depth, columns, dtype=bfloat16)
+        program.output(products.matmul(program.input(rows, depth, dtype=bfloat16), weight, float32))
+    assert program.check().count("_woven") == 2

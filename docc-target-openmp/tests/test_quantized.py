@@ -109,7 +109,10 @@ def test_quantized_layers(program, mode, machine):
     image, weight = program.input(2, 10, 7, 9), program.parameter(20, 10, 3, 3)
     program.output(convolution.conv(image, weight, program.parameter(20), stride=2, padding=1))
     sdfg = quantize_products(program.sdfg, mode)
-    compiled = assert_matches_interpreter(sdfg, program.target, sizes=program.sizes, threads=[2])
+    # Fast math may leave out the rounding of activations to bfloat16.
+    options = Options(math="strict") if mode == "bf16" else None
+    settings = {"sizes": program.sizes, "threads": [2], "options": options}
+    compiled = assert_matches_interpreter(sdfg, program.target, **settings)
     assert compiled.sdfg.count("TiledMatmul") == 3
 
 
