@@ -202,23 +202,22 @@ def test_later_graphs_learn_which_sizes_are_symbolic(compiled):
 
 
 SCRIPT = """
+import sys
 import torch
-from docc.pytorch.capture import decomposing
 
-decompose = decomposing.decompose
-decomposing.decompose = lambda *args: (print("traced"), decompose(*args))[1]
 model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)).eval()
 options = {"on_compile": lambda graph: print(graph["cache_hit"])}
 x = torch.randn(2, 3, 6, 6)
 torch._dynamo.mark_dynamic(x, 0)
 with torch.no_grad():
     torch.testing.assert_close(torch.compile(model, backend="docc", options=options)(x), model(x))
+print(len({"docc.pytorch.lowerings", "docc.passes.pipeline", "docc.codegen.loops"} & {*sys.modules}))
 """
 
 
-def test_the_next_process_neither_traces_nor_compiles():
+def test_the_next_process_loads_nothing_that_traces_or_compiles():
     def run(seed):
         environment = {**os.environ, "PYTHONHASHSEED": seed}
         return subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True)
 
-    assert [run(seed).split() for seed in "12"] == [["traced", "False"], ["True"]]
+    assert [run(seed).split() for seed in "12"] == [["False", "3"], ["True", "0"]]

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from docc.pytorch.capture import decomposing, tracing
+from docc.pytorch.capture import decomposing, repeats, tracing
 
 
 @pytest.fixture
@@ -94,6 +94,19 @@ def test_layers_give_the_graph_that_aot_autograd_gives(compiled, whole, monkeypa
     assert together.graphs[0]["sdfg"] == apart.graphs[0]["sdfg"]
 
 
+def test_a_write_to_a_copy_spares_what_it_was_decomposed_into(compiled, monkeypatch):
+    table = repeats.decompositions() | {torch.ops.aten.rad2deg.default: lambda x: x}
+    for module in (repeats, decomposing):
+        monkeypatch.setattr(module, "decompositions", lambda: table)
+
+    def layer(x, _):
+        same = (y := x * 1).rad2deg()
+        same += y
+        return same - y
+
+    assert compiled(repeated(layer))(torch.ones(2), torch.ones(2)).tolist() == [1, 1]
+
+
 def test_a_repeated_fallback_runs_in_pytorch(compiled):
     function = compiled(repeated(lambda x, y: torch.linalg.eigvalsh(x) + y), fallback="warn")
     with pytest.warns(Warning, match="eigh"):
@@ -102,6 +115,8 @@ def test_a_repeated_fallback_runs_in_pytorch(compiled):
 
 def test_later_graphs_learn_which_sizes_are_symbolic(compiled, whole):
     first, second = compiled(repeated(torch.add), dynamic=True), compiled(lambda x: x.cos())
-    for size in (4, 5, 6):
-        second.check(first(torch.randn(size), torch.randn(size)))
-    assert (len(second.graphs), len(whole)) == (1, 1)
+    results = [first(torch.randn(size), torch.randn(size)) for size in (4, 5, 6)]
+    assert not whole
+    for result in results:
+        second.check(result)
+    assert len(second.graphs) == 1

@@ -1,4 +1,7 @@
-"""From a model to a library in the cache."""
+"""From a model to a library in the cache.
+
+The passes and the code generator are imported where they run, since a cache hit needs neither.
+"""
 
 from __future__ import annotations
 
@@ -8,21 +11,19 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from docc.codegen.host import Module, generate_module
 from docc.compiler.cache import Files, cached
 from docc.compiler.debug import Debugger
 from docc.compiler.keys import digest
 from docc.compiler.linking import native_units, runtime_units
 from docc.compiler.options import Options
 from docc.compiler.progress import progress, stage
-from docc.compiler.tables import write_tables
 from docc.errors import DoccWarning
 from docc.model import Entry, Model
 from docc.model.storing import with_rounded_weights
 from docc.passes import implement
 from docc.passes.implement import Chooser, Plan, Site
-from docc.passes.pipeline import Observer, Pass, pipeline, run_passes
 from docc.passes.prepare import recipe, split_prepare
 from docc.plugins.registry import registry
 from docc.plugins.target import Target
@@ -33,6 +34,10 @@ from docc.sdfg import SDFG, Library, verify
 from docc.sdfg.dtypes import int8, uint8
 from docc.sdfg.operations import GroupedMatmul, IntegerProduct
 from docc.sdfg.symbolic import hint
+
+if TYPE_CHECKING:
+    from docc.codegen.host import Module
+    from docc.passes.pipeline import Observer, Pass
 
 _log = logging.getLogger("docc")
 
@@ -108,6 +113,7 @@ def round_ahead(model: Model, options: Options) -> Model:
 
     One that has arrived quantised keeps the floats that it reads, and loses those that it does not.
     """
+    from docc.passes.pipeline import pipeline, run_passes
 
     def planning(sdfg: SDFG) -> SDFG:
         raise AssertionError("no target is known yet")
@@ -147,6 +153,8 @@ def compile_for_report(sdfg: SDFG, target: Target, options: Options) -> tuple[Co
 
 
 def _lower(model: Model, target: Target, options: Options, debugger: Debugger) -> Lowered:
+    from docc.passes.pipeline import run_passes
+
     def observe(name: str, result: SDFG, seconds: float) -> None:
         _log.debug("%s: %s took %.3f s", result.name, name, seconds)
         stage(f"optimising, after {name}")
@@ -196,6 +204,8 @@ def _opened(target: Target, files: Files, cache_hit: bool) -> Compiled:
 def optimise(
     sdfg: SDFG, target: Target, fast_math: bool, choose: Chooser, observe: Observer
 ) -> SDFG:
+    from docc.passes.pipeline import run_passes
+
     options = Options("fast" if fast_math else "strict")
     return run_passes(sdfg, _passes(target, options, choose), observe)
 
@@ -204,6 +214,8 @@ def _passes(
     target: Target, options: Options, choose: Chooser, is_rounded: bool = False
 ) -> list[Pass]:
     """A model that `is_rounded` has been through the first of them, in `round_ahead`."""
+    from docc.passes.pipeline import pipeline
+
     fast_math = options.math == "fast"
 
     def planner(site: Site) -> list[Plan]:
@@ -219,6 +231,8 @@ def _passes(
 
 
 def _scheduled(model: Model, target: Target) -> Lowered:
+    from docc.codegen.host import generate_module
+
     stage("scheduling kernels")
     return Lowered(model, generate_module(model, target.scheduler(model.symbols)))
 
@@ -229,6 +243,8 @@ def _build(lowered: Lowered, target: Target, description: Manifest | None, folde
     recipes = [digest(recipe(packer), whose) for _, packer in model.slots.packers]
     tables = None
     if description is not None:
+        from docc.compiler.tables import write_tables
+
         tables = write_tables(
             model, description, digest(description["model_id"], lowered.listing, *recipes)
         )

@@ -86,7 +86,7 @@ def constants(sdfg: SDFG) -> set[str]:
     found = {c.name for c in sdfg.having(Role.PARAMETER) if _is_static(*c.shape, *c.layout)}
     found.update(c.name for c in sdfg.having(Role.TRANSIENT) if _is_static(*c.shape))
     for node in sdfg.body:
-        if isinstance(node, Call) or symbols_of(node) or not found.issuperset(node.reads):
+        if isinstance(node, Call) or not found.issuperset(node.reads) or symbols_of(node):
             found.difference_update(node.writes)
     return found
 

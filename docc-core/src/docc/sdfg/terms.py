@@ -38,7 +38,7 @@ class Term:
             term = object.__new__(cls)
             vars(term).update(zip(cls.__match_args__, values, strict=True))
             term = _LIVE.setdefault(key, term)
-        return cast(Self, term)
+        return term  # type: ignore[no-any-return]
 
     @property
     def parts(self) -> tuple[Any, ...]:

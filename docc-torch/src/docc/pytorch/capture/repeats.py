@@ -5,7 +5,7 @@ what a call decomposes into depends only on its function, its literals, and the 
 of its operands. So the first call of each kind is traced by itself, and the others get a copy.
 
 This gives up on any graph that needs more than that: one that changes a setting, an input or a
-tensor that has views, or returns a view of an input.
+tensor that has other views, or returns a view of an input.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from torch.fx.experimental.proxy_tensor import (
     extract_val,
     get_proxy_mode,
     make_fx,
+    track_tensor,
     track_tensor_tree,
 )
 from torch.fx.node import map_aggregate
@@ -88,12 +89,9 @@ def _fake_modes(graph: fx.Graph) -> set[Any]:
 
 
 def _repeats(graph: fx.Graph) -> bool:
+    """An estimate, which tells calls apart by their results."""
     speller = Speller()
-    calls = [
-        (node.target, speller.value(fx.map_arg((node.args, node.kwargs), example)))
-        for node in graph.nodes
-        if node.op.startswith("call")
-    ]
+    calls = [(x.target, speller.value(example(x))) for x in graph.nodes if x.op.startswith("call")]
     return len(calls) >= _LEAST_REPEATS * len(set(calls)) > 0
 
 
@@ -140,9 +138,9 @@ class _Stitcher:
         if kind not in self._templates:
             self._templates[kind] = self._trace(node, arguments, sources)
         result, *after = self._copy(self._templates[kind], list(sources))
-        for (old, source), new in zip(sources.items(), after, strict=True):
+        for old, new in zip(sources, after, strict=True):
             if new is not old and isinstance(old.meta["val"], FakeTensor):
-                self._overwrite(source, new)
+                self._overwrite([x for x in node.all_input_nodes if self._values[x] is old], new)
         return result
 
     def _trace(self, node: fx.Node, arguments: Any, sources: dict[fx.Node, fx.Node]) -> _Template:
@@ -152,10 +150,13 @@ class _Stitcher:
 
         def stand_in(operand: fx.Node) -> tuple[Any, fx.Node]:
             value = extract_val(operand.meta["val"])
+            proxy = tracer.create_proxy("placeholder", f"x{len(tracer.graph.nodes)}", (), {})
             if isinstance(value, FakeTensor):
                 value.requires_grad_(_wants_gradient(sources[operand]))
-            proxy = tracer.create_proxy("placeholder", f"x{len(tracer.graph.nodes)}", (), {})
-            return track_tensor_tree(value, proxy, constant=None, tracer=tracer), proxy.node
+                track_tensor(value, proxy, constant=None, tracer=tracer)
+            else:
+                track_tensor_tree(value, proxy, constant=None, tracer=tracer)
+            return value, proxy.node
 
         def call(*operands: Any) -> tuple[Any, ...]:
             args, kwargs = fx.map_arg(arguments, dict(zip(sources, operands, strict=True)).get)
@@ -183,7 +184,11 @@ class _Stitcher:
             copies[node].meta = node.meta
         return fx.map_arg(template.outputs, copies.__getitem__)
 
-    def _overwrite(self, written: fx.Node, new: fx.Node) -> None:
+    def _overwrite(self, candidates: list[fx.Node], new: fx.Node) -> None:
+        """A decomposition may give its operand back, and so one ATen node stand for two tensors."""
+        if len({id(example(x)) for x in candidates}) != 1:
+            raise _Entangled("a write to one of several tensors")
+        written = candidates[0]
         if self._views_an_input(written) or self._spelt(new) != self._spelt(self._values[written]):
             raise _Entangled("a write to an input, or one that changes a layout")
         (storage,) = _storages(written)
