@@ -129,6 +129,14 @@ def test_winograd(program, seed, m, monkeypatch):
     assert program.check().count(f"Winograd(m={m}") == 3
 
 
+def test_a_team_shares_the_products_of_one_patch_or_a_few(program, monkeypatch):
+    insist_on(monkeypatch, "winograd 4")
+    for side in (4, 7):
+        x, weight = program.input(1, 256, side, side), program.parameter(64, 256, 3, 3)
+        program.output(convolution.conv(x, weight, padding=1))
+    program.check(threads=[2, 3, 7] * 5)
+
+
 def test_strict_math_has_no_winograd(program):
     x, weight = program.input(1, 32, 24, 24), program.parameter(32, 32, 3, 3)
     program.output(convolution.conv(x, weight))

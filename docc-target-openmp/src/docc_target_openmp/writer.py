@@ -82,7 +82,8 @@ class Writer:
         """Each range of `count` items that falls to this thread. All take about `cycles`.
 
         Ranges are best cut at multiples of `grain`, and best have `least` items or more.
-        A count that the kernel itself computes needs the bound `most`.
+        A count that the kernel itself computes needs the bound `most`. A single item falls to
+        every thread, unless an earlier loop was shared.
         """
         body, most = self.body, count if most is None else most
 

@@ -94,9 +94,8 @@ class Tile:
 
     def __repr__(self) -> str:
         dot = f"_{self.dot.name}" if self.dot else ""
-        return (
-            f"{self.rows}x{self.width}{dot}" + "_woven" * self.is_woven + "_turned" * self.is_turned
-        )
+        form = "_woven" * self.is_woven + "_turned" * self.is_turned
+        return f"{self.rows}x{self.width}{dot}{form}"
 
 
 def tiles_for(cpu: Cpu, dtype: DType, columns: Size, dot: Dot | None = None) -> list[Tile]:

@@ -156,9 +156,8 @@ class TiledMatmul(CpuOperation):
             panel, beyond = strip.panel, pitch * (strip.panels - 1)
             batch = writer.indices(strip.batch, batch_shape)
             weights = address_of(b.at(*batch, panel, *[0] * (len(a.shape) - leading + 1)))
-            count = body.size(strip.last - strip.first - 1, block, "extra") + 1
             # Each tile prefetches its part of the next chunk, at most a cache line per step.
-            pace = body.size(smaller(ceil_div(tile.line_bytes, count), 64), 65, "pace")
+            pace = body.size(smaller(ceil_div(tile.line_bytes, strip.tiles), 64), 65, "pace")
 
             with body.loop(depth.chunks, "rolled", "chunk") as chunk:
                 start, length = depth.bounds(writer, chunk, tile.longest_turn)

@@ -24,7 +24,8 @@ def weight_type(dtype: DType) -> DType:
 
 def tile_choices(site: Site, cpu: Cpu, columns: Size, run: Size) -> list[Tile]:
     """For a product whose depth is contiguous in stretches of `run`."""
-    weight, dtype = site.node.operands[1], site.node.operands[1].dtype
+    weight = site.node.operands[1]
+    dtype = weight.dtype
     # The instruction for pairs takes subnormal numbers for zero.
     paired = dtype is bfloat16 and cpu.multiplies_pairs and site.fast_math and run % 2 == 0
     tiles = tiles_for(cpu, weight_type(dtype), columns, BFLOAT16_PAIRS if paired else None)

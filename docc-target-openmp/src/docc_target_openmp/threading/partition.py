@@ -34,6 +34,7 @@ class Strip:
     base: Size
     first: Size
     last: Size
+    tiles: Size
 
 
 def balanced_block(tiles: Size, largest: int) -> int:
@@ -64,7 +65,7 @@ def strips(
             taken = _count(body, smaller(band, panels - panel), widest)
             first = body.size(base + within % height, tiles, "first")
             last = body.size(smaller(base + height, first + end - at), tiles + 1, "last")
-            yield Strip(batch, panel, taken, base, first, last)
+            yield Strip(batch, panel, taken, base, first, last, _count(body, last - first, block))
             body.assign(cursor, index(at + last - first))
 
 

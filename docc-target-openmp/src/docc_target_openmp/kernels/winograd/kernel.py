@@ -77,7 +77,7 @@ class Winograd(CpuOperation):
         plane, line = channels + tile.lanes, tile.width
         in_stride, out_stride = self.points * plane, self.points * line + tile.lanes
         # Where all threads need all patches, each transforms some for the others too.
-        is_common = isinstance(rows.total, int) and rows.tiles == block
+        is_common = isinstance(rows.total, int) and rows.total > 1 and rows.tiles == block
         reserve, held = writer.common_scratch if is_common else writer.scratch, block * tile.rows
         inputs = reserve(float32, held * in_stride, "inputs")
         addresses = reserve(int64, held * self.points, "addresses")
@@ -111,8 +111,7 @@ class Winograd(CpuOperation):
                     body.assign(held_from, index(first))
                     body.assign(held_to, index(last))
 
-            count = body.size(strip.last - strip.first - 1, block, "extra") + 1
-            pace = body.size(smaller(ceil_div(line * 4, count), 64), 65, "pace")
+            pace = body.size(smaller(ceil_div(line * 4, strip.tiles), 64), 65, "pace")
             panel = address_of(weights.at(strip.panel, 0, 0, 0, 0))
             with (
                 body.loop(self.points, "rolled", "point") as point,
