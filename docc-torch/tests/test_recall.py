@@ -211,7 +211,8 @@ x = torch.randn(2, 3, 6, 6)
 torch._dynamo.mark_dynamic(x, 0)
 with torch.no_grad():
     torch.testing.assert_close(torch.compile(model, backend="docc", options=options)(x), model(x))
-print(len({"docc.pytorch.lowerings", "docc.passes.pipeline", "docc.codegen.loops"} & {*sys.modules}))
+heavy = "docc.pytorch.lowerings", "docc.passes.pipeline", "docc.codegen.loops"
+print(sum(name in sys.modules for name in heavy))
 """
 
 
