@@ -119,3 +119,26 @@ def test_sizes_that_depend_on_data_are_refused_by_name(tmp_path):
     with pytest.raises(DoccError, match=r"(?s)nonzero.*which cuda cannot.*unique") as refusal:
         export(Picking(4, 4), inputs, tmp_path, ["cuda:sm_90"])
     assert str(refusal.value).count(f"at {__file__}") == str(refusal.value).count("cannot run") == 2
+
+
+def test_audio_photos_detection_and_small_matrices(target, tmp_path):
+    torch, torchvision = map(pytest.importorskip, ("torch", "torchvision"))
+    from docc.pytorch import export
+
+    class Assorted(torch.nn.Module):
+        def forward(self, x, photo, boxes):
+            spectrum = torch.fft.rfft(x.reshape(2, -1))
+            return (
+                torch.fft.irfft(spectrum * spectrum.abs().tanh()),
+                torch.nn.functional.interpolate(photo, (3, 5), mode="bilinear", antialias=True),
+                torchvision.ops.roi_align(x, boxes, 2, sampling_ratio=2),
+                torchvision.ops.deform_conv2d(x, x.flip(2), x[:, :, :1, :1]),
+                torch.linalg.inv(x[0, 0, :3, :3] + 4 * torch.eye(3)),
+            )
+
+    torch.manual_seed(0)
+    photo, boxes = torch.randint(256, (1, 3, 9, 11)).byte(), torch.tensor([[0, 1, 0.5, 5, 6.0]])
+    inputs = torch.randn(1, 2, 8, 9), photo, boxes
+    folder = export(Assorted(), inputs, tmp_path / "model", [f"{target.name}:{target.gpu.name}"])
+    got = tuple(map(torch.tensor, GraphExecutor(folder, target.name)(*inputs)))
+    torch.testing.assert_close(got, Assorted()(*inputs))

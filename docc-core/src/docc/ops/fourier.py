@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 from docc.errors import UnsupportedError
 from docc.ops import views
@@ -18,6 +19,8 @@ from docc.sdfg.symbolic import Size, at_most, smaller, volume
 
 _WHOLE = 64
 """Up to this length, one product costs less than two with a transposition between them."""
+_LARGEST_TURNED = 1 << 16
+"""The most entries of a table that includes the turn between two steps, and so saves a pass."""
 _LARGEST_PRIME = 1024
 """A length that is prime, or that varies, needs a table of its square."""
 
@@ -55,19 +58,31 @@ class Complex:
 
 def transform(x: Complex | Tensor, dim: int, inverse: bool = False) -> Complex:
     """The discrete Fourier transform along one dimension, not normalised."""
-    first = x.real if isinstance(x, Complex) else x
-    length, others = first.shape[dim], replaced(first.shape, dim)
-    if first.dtype.is_half:
-        raise UnsupportedError(f"docc has no Fourier transform for {first.dtype}")
     parts = [x.real, x.imag] if isinstance(x, Complex) else [x]
+    return Complex(*_along(parts, dim, _Wanted(1 if inverse else -1, x.shape[dim])))
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    """Of a transform's result. The last product computes no more."""
+
+    sign: int
+    frequencies: Size
+    parts: int = 2
+
+
+def _along(parts: list[Tensor], dim: int, wanted: _Wanted) -> list[Tensor]:
+    length, others = parts[0].shape[dim], replaced(parts[0].shape, dim)
+    if parts[0].dtype.is_half:
+        raise UnsupportedError(f"docc has no Fourier transform for {parts[0].dtype}")
     columns = [views.reshape(views.movedim(p, dim, 0), (length, volume(others))) for p in parts]
-    result = _of_columns(columns, length, 1 if inverse else -1)
-    return result.each(lambda p: views.movedim(views.reshape(p, (length, *others)), 0, dim))
+    results = _of_columns(columns, wanted)
+    return [views.movedim(views.reshape(p, (p.shape[0], *others)), 0, dim) for p in results]
 
 
 def of_real(x: Tensor, dim: int, count: Size) -> Complex:
     """The first `count` frequencies. At 0 and at half the length, the result is exactly real."""
-    spectrum = transform(x, dim).each(lambda part: views.narrow(part, dim, 0, count))
+    spectrum = Complex(*_along([x], dim, _Wanted(-1, count)))
 
     def imag(*at: Size) -> Expr:
         return select(equal(at[dim] * 2 % x.shape[dim], 0), 0, spectrum.imag.at(*at))
@@ -88,50 +103,65 @@ def to_real(half: Complex, dim: int, length: Size) -> Tensor:
 
     shape = replaced(half.shape, dim, length)
     real = half.real.map(shape, lambda *at: mirrored(half.real, *at))
-    return transform(Complex(real, real.map(shape, imag)), dim, inverse=True).real
+    return _along([real, real.map(shape, imag)], dim, _Wanted(1, length, parts=1))[0]
 
 
-def _of_columns(parts: list[Tensor], length: Size, sign: int) -> Complex:
+def _of_columns(parts: list[Tensor], wanted: _Wanted) -> list[Tensor]:
     """Cooley and Tukey's method, with two factors that are as equal as can be.
 
     `parts` are the real part, [..., length, columns], and the imaginary one if there is one.
     """
-    if not isinstance(length, int):
-        return _by_product(parts, length, sign)
-    outer = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
-    if length <= _WHOLE or outer == 1:
-        return _by_product(parts, length, sign)
-    inner, (*batch, _, columns) = length // outer, parts[0].shape
+    (*batch, length, columns), like = parts[0].shape, parts[0]
+    outer = _middle_factor(length) if isinstance(length, int) and length > _WHOLE else 1
+    if outer == 1:
+        if not at_most(length, _LARGEST_PRIME):
+            varies = f"varies beyond {_LARGEST_PRIME}"
+            fault = f"has the large factor {length}" if isinstance(length, int) else varies
+            raise UnsupportedError(f"the length of a Fourier transform {fault}")
+        roots = _roots(like, (wanted.frequencies, length), length, wanted.sign, operator.mul)
+        return _by_product(roots, parts, wanted.parts)
+    inner, count = length // outer, (wanted.frequencies + outer - 1) // outer
 
     # Each step takes the other factor as a batch, so no index has to be divided by `columns`.
-    def swapped(x: Tensor) -> Tensor:
-        return views.transpose(x, -3, -2)
+    def swapped(tensors: Iterable[Tensor]) -> list[Tensor]:
+        return [views.transpose(x, -3, -2) for x in tensors]
 
-    rows = [swapped(views.reshape(p, (*batch, outer, inner, columns))) for p in parts]
-    roots = _roots(parts[0], (inner, outer), length, sign).each(lambda p: views.unsqueeze(p, 2))
-    turned = (_of_columns(rows, outer, sign) * roots).each(swapped)
-    result = _of_columns([turned.real, turned.imag], inner, sign).each(swapped)
-    return result.each(lambda p: views.reshape(p, (*batch, length, columns)))
+    rows = swapped(views.reshape(p, (*batch, outer, inner, columns)) for p in parts)
+    halfway = _of_columns(rows, _Wanted(wanted.sign, outer))
+    if at_most(length * count, _LARGEST_TURNED):
+        shape = outer, count, inner
+        roots = _roots(like, shape, length, wanted.sign, lambda i, k, j: (i + outer * k) * j)
+        results = _by_product(roots, swapped(halfway), wanted.parts)
+    else:
+        roots = _roots(like, (inner, outer, 1), length, wanted.sign, lambda j, i, _: i * j)
+        turned = Complex(*halfway) * roots
+        results = _of_columns(
+            swapped([turned.real, turned.imag]), replace(wanted, frequencies=count)
+        )
+    whole = (views.reshape(p, (*batch, count * outer, columns)) for p in swapped(results))
+    return [views.narrow(p, -2, 0, wanted.frequencies) for p in whole]
 
 
-def _by_product(parts: list[Tensor], length: Size, sign: int) -> Complex:
-    if not at_most(length, _LARGEST_PRIME):
-        varies = f"varies beyond {_LARGEST_PRIME}"
-        fault = f"has the large factor {length}" if isinstance(length, int) else varies
-        raise UnsupportedError(f"the length of a Fourier transform {fault}")
-    roots = _roots(parts[0], (length, length), length, sign)
-    blocks = [cat([roots.real, roots.imag]), cat([-roots.imag, roots.real])]
+def _middle_factor(length: int) -> int:
+    return max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+
+
+def _by_product(roots: Complex, parts: list[Tensor], count: int) -> list[Tensor]:
+    """The first `count` parts of `roots @ parts`."""
+    blocks = [[roots.real, -roots.imag], [roots.imag, roots.real]]
+    table = cat([cat(row[: len(parts)], -1) for row in blocks[:count]], -2)
     # On the left, the table is not taken for a layer's weights, which may be quantised.
-    product = cat(blocks[: len(parts)], 1) @ cat(parts, -2)
-    return Complex(*views.split(product, [length, length], -2))
+    return views.split(table @ cat(parts, -2), [roots.shape[-2]] * count, -2)
 
 
-def _roots(like: Tensor, shape: Shape, length: Size, sign: int) -> Complex:
-    """`exp(sign * 2 * pi * i * j * k / length)` for each j and k."""
+def _roots(
+    like: Tensor, shape: Shape, length: Size, sign: int, power: Callable[..., Size]
+) -> Complex:
+    """`exp(sign * 2 * pi * i * power(*at) / length)` at each place."""
 
     def table(name: str, zero_at: Size) -> Tensor:
-        def element(j: Size, k: Size) -> Expr:
-            steps = j * k % length
+        def element(*at: Size) -> Expr:
+            steps = power(*at) % length
             turns = scalar(steps, float64) / scalar(length, float64)
             value = op(name, turns * (sign * 2 * math.pi))
             return select(equal(steps * 4 % (2 * length), zero_at), 0, value)
