@@ -32,3 +32,15 @@ def test_failures_are_numbered_as_by_lapack(compiled):
 def test_a_large_matrix_is_left_to_lapack(compiled):
     with pytest.warns(DoccPerformanceWarning, match="must be static and at most"):
         compiled(lambda a: linalg.det(a + 1), fallback="warn").check(torch.randn(17, 17))
+
+
+def test_an_export_fails_where_pytorch_raises(exported):
+    class Solver(torch.nn.Module):
+        def forward(self, a):
+            return [linalg.inv(a), linalg.solve(a, a[..., 0]), linalg.cholesky(a @ a.mT)]
+
+    a, shapes = torch.randn(5, 3, 3) + 4 * torch.eye(3), ({0: torch.export.Dim.DYNAMIC},)
+    run = exported(Solver(), a, dynamic_shapes=shapes)
+    torch.testing.assert_close(run(a[:2]), Solver()(a[:2]))
+    with pytest.raises(IndexError):
+        run(torch.ones(2, 3, 3))

@@ -126,3 +126,16 @@ def test_a_size_without_a_limit_is_refused(tmp_path):
     model = Forward(lambda x: torch.ones(x.sum().long().item()))
     with pytest.raises(UnsupportedError, match=r"how large it can be.*torch._check"):
         docc.pytorch.export(model, (torch.ones(3),), tmp_path)
+
+
+@pytest.mark.parametrize("holds", [lambda x: (x > 0).all().item(), lambda x: x.sum().item() == 3])
+def test_a_check_that_settles_its_own_value_is_kept(exported, holds):
+    class Checked(torch.nn.Module):
+        def forward(self, x):
+            torch._check(holds(x))
+            return x * 2
+
+    run = exported(Checked(), torch.tensor([1, 2]))
+    assert run(torch.tensor([2, 1]))[0].tolist() == [4, 2]
+    with pytest.raises(IndexError):
+        run(torch.tensor([2, 0]))

@@ -38,6 +38,7 @@ from docc.pytorch.exporting.sources import (
     weights_of,
 )
 from docc.pytorch.lowerings import DTYPES, counts_from_zero, decompositions, whole_operators
+from docc.pytorch.lowerings.composites import checks_as_assertions
 from docc.pytorch.translate.layouts import is_dense, memory_order
 from docc.pytorch.translate.scalars import dtype_of
 from docc.pytorch.translate.scope import fake
@@ -266,7 +267,13 @@ def functional_graph(
             return function(*given)
 
     # Choosing among PyTorch's own kernels would guard on sizes, as on a batch below 16.
-    with sizes.mode, whole_operators(), counts_from_zero(), _ignore_backend_decomps():
+    with (
+        sizes.mode,
+        whole_operators(),
+        counts_from_zero(),
+        checks_as_assertions(),
+        _ignore_backend_decomps(),
+    ):
         aten, signature = aot_export_module(
             Flat(), [*fakes, *sizes.values], trace_joint=False, decompositions=decompositions()
         )
@@ -323,7 +330,8 @@ def take_size_assertions(aten: fx.GraphModule, sizes: DynamicSizes) -> Iterator[
     """Those about the shapes of the inputs are checked before a call, and leave the graph."""
     target = torch.ops.aten._assert_scalar.default
     for node in aten.graph.find_nodes(op="call_function", target=target):
+        # Its `expr` would take for granted what is asserted of data.
         fact = fake(node.args[0])
-        if isinstance(fact, torch.SymBool) and sizes.knows(fact.node.expr):
+        if isinstance(fact, torch.SymBool) and sizes.knows(fact.node._expr):
             aten.graph.erase_node(node)
             yield solved(fact.node.expr)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch._C import DispatchKey
 from torch._library.fake_impl import FakeImplCtx
 from torch._ops import OpOverload
@@ -46,6 +47,15 @@ def whole_operators() -> AbstractContextManager[None]:
     # show its own kernels, or every later `run_decompositions` and ONNX export fails.
     decompositions()
     return _replacing({**recurrence.COMPOSITES, **resampling.COMPOSITES, **quantized.composites()})
+
+
+def checks_as_assertions() -> AbstractContextManager[None]:
+    """For an export: `linalg.inv` and its like raise by an effect that only PyTorch can run."""
+
+    def check(info: torch.Tensor, name: str, **_: object) -> None:
+        torch.ops.aten._assert_scalar.default((info == 0).all().item(), f"{name} has failed")
+
+    return _replacing({torch.ops.aten._linalg_check_errors.default: check})
 
 
 @contextmanager

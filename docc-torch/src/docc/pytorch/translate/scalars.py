@@ -102,6 +102,8 @@ def scalar(function: object, args: Sequence[Any], dtype: DType) -> Expr:
     if function in ITEM:
         item = element(args[0], dtype)
         return _exact(item, item < 0) if args[0].dtype is uint64 else item
+    if function is torch.sym_ite:
+        return select(element(args[0], boolean), *(element(x, dtype) for x in args[1:]))
     table = {boolean: _ON_BOOLS, float64: _ON_FLOATS, int64: _ON_INTEGERS}[dtype]
     if function in _COMPARISONS:
         types = [x.dtype if isinstance(x, Expr) else dtype_of(x) for x in args]

@@ -265,6 +265,9 @@ class Scope:
             raise UnsupportedError("docc has no lowering for it")
         if node.target in ITEM and self.sizes.standalone and dtype_of(value) is int64:
             self._measure_item(node, value)
+        if node.target in ITEM and self.sizes.standalone and dtype_of(value) is boolean:
+            # Once it is asserted, tracing takes it for true.
+            return scalar(node.target, self.native(node.args), boolean)
         try:
             return self.number(value)
         except UnsupportedError:
