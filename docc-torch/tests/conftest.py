@@ -21,6 +21,20 @@ def _fresh_inference_state():
         yield
 
 
+class Forward(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.fixture(scope="session")
+def as_module():
+    return Forward
+
+
 @pytest.fixture
 def exported(tmp_path):
     def export(model, inputs, **options):

@@ -15,15 +15,6 @@ from docc.errors import InputError, UnsupportedError
 SIDES = ({0: Dim("h", min=2, max=300), 1: Dim("w", min=2, max=300)},)
 
 
-class Forward(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def special(x):
     h, w = x.shape
     if (h // 14) * (w // 14) == 49 and h == w:
@@ -34,8 +25,8 @@ def special(x):
 @pytest.mark.parametrize(
     ("example", "shapes"), [((5, 9), SIDES), ((98, 98), ({0: Dim.AUTO, 1: Dim.DYNAMIC},))]
 )
-def test_each_branch_is_compiled(exported, caplog, example, shapes):
-    model, x = Forward(special), torch.ones(example)
+def test_each_branch_is_compiled(as_module, exported, caplog, example, shapes):
+    model, x = as_module(special), torch.ones(example)
     run = exported(model, x, dynamic_shapes=shapes)
     fast = docc.pytorch.compile(model, x, shapes) if shapes is SIDES else lambda x: run(x)[0]
     for shape in ((98, 98), (111, 111), (112, 112), (98, 99), (99, 98), (2, 300), (300, 2)):
@@ -81,9 +72,9 @@ def test_paths_share_weights_and_state(exported, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("calibrates", [False, True])
-def test_paths_share_rounded_weights(exported, calibrates):
+def test_paths_share_rounded_weights(as_module, exported, calibrates):
     layer, samples = nn.Linear(64, 64), [torch.randn(n, 64) for n in (3, 20, 30)]
-    model = nn.Sequential(Forward(lambda x: x if x.shape[0] > 4 else -x), layer)
+    model = nn.Sequential(as_module(lambda x: x if x.shape[0] > 4 else -x), layer)
     options = {"quantize": "int8", "calibration": samples if calibrates else None}
     run = exported(model, samples[0], dynamic_shapes=({0: Dim("rows", min=2)},), **options)
     assert sum(x.size == 64 * 64 for x in run.params.values()) == 1
@@ -95,10 +86,10 @@ def looping(x):
     return sum(x[row] for row in range(x.shape[0]))
 
 
-def test_too_many_paths_are_refused_by_their_lines(exported):
+def test_too_many_paths_are_refused_by_their_lines(as_module, exported):
     line = inspect.getsourcelines(looping)[1] + 1
     with pytest.raises(UnsupportedError, match=rf"(?s)8 paths.*rows == 4, .* at {__file__}:{line}"):
-        exported(Forward(looping), torch.ones(4), dynamic_shapes=({0: Dim("rows", min=2)},))
+        exported(as_module(looping), torch.ones(4), dynamic_shapes=({0: Dim("rows", min=2)},))
 
 
 @pytest.mark.parametrize(
@@ -109,8 +100,8 @@ def test_too_many_paths_are_refused_by_their_lines(exported):
         (lambda x: sum(x[n] for n in range(x.shape[0] // 2)), "one value: (x.shape[0]//2) = 3."),
     ],
 )
-def test_an_automatic_size_is_not_fixed_silently(exported, caplog, function, warning):
-    exported(Forward(function), torch.ones(6), dynamic_shapes=({0: Dim.AUTO},))
+def test_an_automatic_size_is_not_fixed_silently(as_module, exported, caplog, function, warning):
+    exported(as_module(function), torch.ones(6), dynamic_shapes=({0: Dim.AUTO},))
     assert warning in caplog.text
 
 
@@ -127,8 +118,8 @@ def picky(x):
     return x - 1 if x.shape[0] != 8 else x.sum()
 
 
-def test_sizes_that_the_model_cannot_take_are_named(exported, caplog):
-    run = exported(Forward(picky), torch.ones(30), dynamic_shapes=({0: Dim("n", min=2)},))
+def test_sizes_that_the_model_cannot_take_are_named(as_module, exported, caplog):
+    run = exported(as_module(picky), torch.ones(30), dynamic_shapes=({0: Dim("n", min=2)},))
     assert "such as n = 19: pad it" in caplog.text
     assert "such as n = 8: the outputs differ" in caplog.text
     for x in map(torch.randn, (4, 12, 20, 21, 99)):
@@ -138,10 +129,24 @@ def test_sizes_that_the_model_cannot_take_are_named(exported, caplog):
             run(torch.ones(count))
 
 
-def test_a_path_that_needs_pytorch_is_left_out_only_if_nobody_named_its_size(exported, caplog):
-    model = Forward(lambda x: torch.poisson(x) if x.shape[0] > 9 else x + torch.rand(()) * 0)
+def test_a_path_that_needs_pytorch_is_left_out_only_if_nobody_named_its_size(
+    as_module, exported, caplog
+):
+    model = as_module(lambda x: torch.poisson(x) if x.shape[0] > 9 else x + torch.rand(()) * 0)
     with pytest.raises(UnsupportedError, match="poisson"):
         exported(model, torch.ones(4), dynamic_shapes=({0: Dim("n", min=2)},))
     run = exported(model, torch.ones(4), dynamic_shapes=({0: Dim.AUTO},))
     assert "such as x_dim0 = 10" in caplog.text and "poisson" in caplog.text
     torch.testing.assert_close(run(torch.ones(9)), [torch.ones(9)])
+
+
+def test_a_graph_module_has_its_guards_too(as_module, exported):
+    model = torch.fx.symbolic_trace(as_module(lambda x: doubled_if_short(x) + 1))
+    run = exported(model, torch.ones(9), dynamic_shapes=({0: Dim.AUTO},))
+    for x in map(torch.randn, (1, 3, 9)):
+        torch.testing.assert_close(run(x), [model(x)])
+
+
+@torch.fx.wrap
+def doubled_if_short(x):
+    return x * 2 if x.shape[0] < 4 else x

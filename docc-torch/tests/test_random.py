@@ -23,15 +23,6 @@ SHARES = torch.tensor([0.0, 0.1, 0.6, 0.0, 0.3, 0.0])
 NORMAL = distributions.Normal(0, 1).cdf
 
 
-class Forward(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 CONTINUOUS = {
     "rand": (lambda x: torch.rand(x.shape), lambda y: y),
     "rand_like": (lambda x: torch.rand_like(x, dtype=torch.float64), lambda y: y),
@@ -65,10 +56,10 @@ def everything(x):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(as_module, tmp_path_factory):
     shapes = ({0: Dim("n", min=2)},)
     path = tmp_path_factory.mktemp("random")
-    return docc.pytorch.export(Forward(everything), torch.zeros(COUNT), path, None, shapes)
+    return docc.pytorch.export(as_module(everything), torch.zeros(COUNT), path, None, shapes)
 
 
 def draw(run, count=COUNT):
@@ -164,8 +155,8 @@ def test_entries_share_the_generator_beside_other_state(exported):
     torch.testing.assert_close(got, [steps[0], steps[1], steps[0] + steps[2]])
 
 
-def test_an_unused_draw_makes_no_state(exported):
-    assert not exported(Forward(lambda x: (torch.rand([]), x + 1)[1]), torch.ones(2)).params
+def test_an_unused_draw_makes_no_state(as_module, exported):
+    assert not exported(as_module(lambda x: (torch.rand([]), x + 1)[1]), torch.ones(2)).params
 
 
 @pytest.mark.parametrize(
@@ -176,6 +167,6 @@ def test_an_unused_draw_makes_no_state(exported):
         (torch.poisson, "(?s)poisson.*Draw with rand"),
     ],
 )
-def test_what_cannot_be_drawn_is_refused(exported, function, message):
+def test_what_cannot_be_drawn_is_refused(as_module, exported, function, message):
     with pytest.raises(UnsupportedError, match=message):
-        exported(Forward(function), torch.ones(2))
+        exported(as_module(function), torch.ones(2))

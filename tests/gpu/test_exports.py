@@ -1,5 +1,6 @@
 """An export holds its device code, and runs from Python and from C++."""
 
+import os
 import subprocess
 
 import numpy as np
@@ -88,6 +89,7 @@ def test_an_empty_past(target, tmp_path):
         torch.testing.assert_close([*map(torch.tensor, run(x, past))], Attend()(x, past))
 
 
+@pytest.mark.parametrize("spec", [os.environ.get("DOCC_TEST_GPU", "cuda:sm_90")])
 def test_paths_recurrence_and_random_numbers(target, tmp_path):
     torch = pytest.importorskip("torch")
     from docc.pytorch import export
@@ -121,6 +123,7 @@ def test_sizes_that_depend_on_data_are_refused_by_name(tmp_path):
     assert str(refusal.value).count(f"at {__file__}") == str(refusal.value).count("cannot run") == 2
 
 
+@pytest.mark.parametrize("spec", [os.environ.get("DOCC_TEST_GPU", "cuda:sm_90")])
 def test_audio_photos_detection_and_small_matrices(target, tmp_path):
     torch, torchvision = map(pytest.importorskip, ("torch", "torchvision"))
     from docc.pytorch import export

@@ -27,7 +27,7 @@ from docc.pytorch.exporting.sources import inputs_of
 from docc.pytorch.exporting.tracing import Method
 from docc.pytorch.exporting.trials import Guard, Sizes, Tracer, Trial
 
-MOST_PATHS = 8
+_MOST_PATHS = 8
 """Each costs about as much to compile as a model without branches."""
 _MOST_TRIALS = 32
 """Enough for every combination of five sizes that are 1. Each takes seconds for a large model."""
@@ -184,7 +184,7 @@ class _Explorer:
                 break
             else:
                 self._follow(turn, point)
-            if len(self._paths) > MOST_PATHS:
+            if len(self._paths) > _MOST_PATHS:
                 return self._give_up()
         return self._paths
 
@@ -257,7 +257,7 @@ class _Explorer:
             places.setdefault(guard.place, {})[self._declared.formulas.text(guard.fact)] = None
         lines = [f"  {', '.join(x)}{place and f' at {place}'}" for place, x in places.items()]
         said = "\n".join(
-            [f"the sizes take more than {MOST_PATHS} paths, by these branches:", *lines]
+            [f"the sizes take more than {_MOST_PATHS} paths, by these branches:", *lines]
         )
         symbols = (s for guard in self._branches for s in guard.fact.free_symbols)
         if not all(self._declared.variables[s].may_be_fixed for s in symbols):

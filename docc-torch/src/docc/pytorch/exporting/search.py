@@ -32,8 +32,8 @@ def find_sizes(
     numbers = {abs(int(n)) for fact in (wanted, *given) for n in fact.atoms(sympy.Integer)}
     for budget in _BUDGETS if varied else ():
         count = min(round(budget ** (1 / len(varied))), _MOST_VALUES)
-        axes = [_candidates(declared, s, count, {near[s], *numbers}) for s in varied]
-        found = _satisfying(declared, wanted, given, excluded, near, dict(zip(varied, axes)))  # noqa: B905
+        axes = {s: _candidates(declared, s, count, {near[s], *numbers}) for s in varied}
+        found = _satisfying(declared, wanted, given, excluded, near, axes)
         # A size of 0 or 1 is traced as a number, and so stands for no other.
         distance = sum(
             abs(np.log((x + 1) / (near[s] + 1))) + 100 * (x < 2) for s, x in found.items()

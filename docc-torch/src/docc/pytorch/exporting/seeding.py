@@ -46,11 +46,8 @@ def seeded(method: Traced, generator: Source) -> Traced:
     with graph.inserting_before(list(graph.nodes)[len(method.inputs) + len(method.weights)]):
         state = graph.placeholder("random_state")
     for number, (node, found) in enumerate(draws.items()):
-        node.target, node.args, node.kwargs = (
-            torch.ops.docc.draw.default,
-            (state, number, *found),
-            {},
-        )
+        node.target = torch.ops.docc.draw.default
+        node.args, node.kwargs = (state, number, *found), {}
     with graph.inserting_before(output := graph.output_node()):
         step = graph.call_function(aten.arange.start_step, (0, 2))
         advanced = graph.call_function(aten.add.Tensor, (state, step))
@@ -63,9 +60,8 @@ def seeded(method: Traced, generator: Source) -> Traced:
 
 def unless_it_seeds(trace: Callable[[], list[Method]]) -> list[Method]:
     """A graph does not show `torch.manual_seed`, after which each call draws the same numbers."""
-    with patch.object(
-        torch.random, "default_generator", wraps=torch.default_generator
-    ) as generator:
+    watched = patch.object(torch.random, "default_generator", wraps=torch.default_generator)
+    with watched as generator:
         paths = trace()
     what = "the model seeds PyTorch's generator, which tracing does not record"
     advice = "Draw these numbers once, into a buffer. Or seed the session."

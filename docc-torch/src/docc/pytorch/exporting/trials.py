@@ -186,6 +186,8 @@ class Tracer:
                 examples = declared.examples_at(point)
                 shapes = declared.dynamic_shapes if as_declared else _automatic(declared, examples)
                 outcome = torch.export.export(self.model, *examples, dynamic_shapes=shapes)
+                # A GraphModule is traced without its hooks.
+                seen = seen or [n for x in inputs_of(outcome) for n in x.example.shape]
             except Exception as error:  # The model may raise anything at a size it does not take.
                 outcome = error
         return Trial(declared, point, is_oblivious, outcome, seen, questions)
