@@ -63,7 +63,8 @@ class Term:
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, name) for name in self.__match_args__)
+        names: tuple[str, ...] = self.__match_args__
+        return type(self), tuple(getattr(self, name) for name in names)
 
 
 def free(term: object) -> frozenset[Term]:

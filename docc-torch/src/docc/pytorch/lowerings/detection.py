@@ -24,7 +24,8 @@ def nms_in_groups(
     boxes: torch.Tensor, scores: torch.Tensor, threshold: float, groups: torch.Tensor
 ) -> torch.Tensor:
     """A box suppresses only those of its own group."""
-    return sys.modules[_BOXES]._batched_nms_vanilla(boxes, scores, groups, threshold)
+    kept: torch.Tensor = sys.modules[_BOXES]._batched_nms_vanilla(boxes, scores, groups, threshold)
+    return kept
 
 
 @nms_in_groups.register_fake
