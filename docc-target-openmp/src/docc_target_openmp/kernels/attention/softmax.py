@@ -165,7 +165,8 @@ class OnlineSoftmax(CpuOperation):
                 seen = bias and Field.of(bias.shape, lambda *at: guarded(bias.at(*at), is_key))
                 at = *block.batch, block.query + r, block.key + j
                 score = select(is_key, self.attention.score(place, seen, at), -math.inf)
-                body.store(place, score := body.let(score, "score"))
+                score = body.let(score, "score")
+                body.store(place, score)
                 # This may miss a NaN, whose weight makes all results NaN anyway.
                 body.store(
                     highest.at(lane), select(highest.at(lane) < score, score, highest.at(lane))
@@ -189,8 +190,8 @@ class OnlineSoftmax(CpuOperation):
             total = running(0)
             with body.loop(vectors, "rolled", "j") as j, body.loop(lanes, "simd", "lane") as lane:
                 place = row.at(j * lanes + lane)
-                weight = intrinsic(f"docc_exp_to_one_{dtype}", place - shift, dtype=dtype)
-                body.store(place, weight := body.let(weight, "weight"))
+                weight = body.let(intrinsic(f"docc_exp_to_one_{dtype}", place - shift, dtype=dtype))
+                body.store(place, weight)
                 body.store(total.at(lane), total.at(lane) + weight)
             added = fold_lanes(body, "add", total, lanes)
             body.store(totals.at(r), op("fma", totals.at(r), decay, added))
