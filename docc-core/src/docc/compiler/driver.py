@@ -9,7 +9,7 @@ import json
 import logging
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -250,9 +250,8 @@ def _build(lowered: Lowered, target: Target, description: Manifest | None, folde
         )
     linked = [*runtime_units(tables, target), *native_units(model, target)]
     source = target.build(lowered.module, folder / "library.so", linked)
-    (folder / "signature.json").write_text(
-        json.dumps(asdict(_signature(lowered, recipes))), "utf-8"
-    )
+    signature = json.dumps(_signature(lowered, recipes), default=vars)
+    (folder / "signature.json").write_text(signature, "utf-8")
     (folder / "sdfg.txt").write_text(lowered.listing, "utf-8")
     (folder / "source.txt").write_text(source, "utf-8")
 

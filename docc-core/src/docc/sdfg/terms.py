@@ -56,6 +56,7 @@ class Term:
 
     @cached_property
     def below(self) -> tuple[Term, ...]:
+        """All terms under this one, as `walk` gives them."""
         return tuple(walk(*self.parts))
 
     def substituted(self, values: Mapping[Any, Any]) -> Any:
@@ -83,23 +84,29 @@ def walk(*roots: object) -> Iterator[Term]:
 
 def rewrite(root: T, rule: Callable[[Any, Visit], Any]) -> T:
     """Rewrite from the top. `rule(term, visit)` gives a replacement, or None to look inside."""
-    done: dict[Term, Any] = {}
+    return cast(T, _Rewriting(rule).visit(root))
 
-    def visit(term: Any) -> Any:
+
+class _Rewriting:
+    """A closure would refer to itself, and leave all that it holds to the collector."""
+
+    def __init__(self, rule: Callable[[Any, Visit], Any]) -> None:
+        self._rule = rule
+        self._done: dict[Term, Any] = {}
+
+    def visit(self, term: Any) -> Any:
         if not isinstance(term, Term):
             return term
-        if term not in done:
-            replacement = rule(term, visit)
-            if replacement is None:
-                replacement = term
-                for part in term.parts:
-                    if visit(part) is not part:
-                        replacement = term.rebuilt(visit)
-                        break
-            done[term] = replacement
-        return done[term]
+        if term not in self._done:
+            replacement = self._rule(term, self.visit)
+            self._done[term] = self._inside(term) if replacement is None else replacement
+        return self._done[term]
 
-    return cast(T, visit(root))
+    def _inside(self, term: Term) -> Any:
+        for part in term.parts:
+            if self.visit(part) is not part:
+                return term.rebuilt(self.visit)
+        return term
 
 
 def replace_terms(root: T, replacements: Mapping[Any, Any]) -> T:
