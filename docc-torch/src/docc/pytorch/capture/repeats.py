@@ -146,7 +146,7 @@ class _Stitcher:
     def _trace(self, node: fx.Node, arguments: Any, sources: dict[fx.Node, fx.Node]) -> _Template:
         """`sources` has the operands among the `arguments`, each with Dynamo's node for it."""
         tracer = cast(Any, get_proxy_mode()).tracer
-        start = next(reversed(tracer.graph.nodes), None)
+        start = next(iter(reversed(tracer.graph.nodes)), None)
 
         def stand_in(operand: fx.Node) -> tuple[Any, fx.Node]:
             value = extract_val(operand.meta["val"])
