@@ -86,10 +86,9 @@ def kernels() -> Iterator[str]:
         ):
             raise Foreign(f"a rule for {name}")
     known: dict[int, str] = {}
-    lowerings = sys.modules.get("docc.pytorch.lowerings")
-    if lowerings and lowerings.decompositions.cache_info().currsize:
-        # Made from PyTorch's tables, perhaps long ago.
-        _checksum(_of_own_operators(lowerings.decompositions()), known)
+    ours = getattr(sys.modules.get("docc.pytorch.lowerings"), "decompositions", None)
+    if ours and ours.cache_info().currsize:  # Made from PyTorch's tables, perhaps long ago.
+        _checksum(_of_own_operators(ours()), known)
     for table in (
         *torch._decomp.global_decomposition_table.values(),
         fake_impls.op_implementations_dict,
