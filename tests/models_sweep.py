@@ -1,223 +1,175 @@
-"""Compares many torchvision and transformers models with float64. It takes too long for CI.
+"""Exports the models of torchvision, timm and transformers, and compares them with eager mode.
 
-    python tests/models_sweep.py                      every group
-    python tests/models_sweep.py full                 one group: full, vision, text or other
-    python tests/models_sweep.py --dynamic t5 swin_t  some models, with symbolic sizes
+    python tests/models_sweep.py results.jsonl                   every model that has no result yet
+    python tests/models_sweep.py results.jsonl 'timm/*' '*/t5'   some of them
+    python tests/models_sweep.py results.jsonl --again           also those that did not agree
 
-A line for each model gives docc's and eager mode's distance from the model in float64, relative to
-the largest output, and what PyTorch had to run. A deep model magnifies any rounding, so a model
-that is further off than the tolerance still passes if eager mode is at least half as far off.
+docs/models.md has the method and the results.
 """
 
 import argparse
 import copy
+import fnmatch
+import gc
+import json
+import multiprocessing
 import sys
+import tempfile
+import time
 import traceback
 import warnings
-from functools import partial
+from collections import Counter
+from pathlib import Path
 
+import model_zoo
 import torch
-import torchvision
-import transformers
-from test_models import UNet, realistic
+from torch.export import Dim
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import docc.pytorch
+from docc.runtime import GraphExecutor
+
 TOLERANCE = 1e-4
-SMALL = {
-    **dict.fromkeys(["hidden_size", "embedding_size", "d_model", "n_embd", "dim", "emb_dim"], 64),
-    **dict.fromkeys(["intermediate_size", "d_ff", "ffn_dim", "hidden_dim", "d_inner"], 96),
-    **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim", "moe_intermediate_size"], 96),
-    **dict.fromkeys(["num_hidden_layers", "num_layers", "encoder_layers", "decoder_layers"], 2),
-    **dict.fromkeys(["num_attention_heads", "num_heads", "encoder_attention_heads"], 4),
-    **dict.fromkeys(["decoder_attention_heads", "num_experts", "num_local_experts"], 4),
-    **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok", "num_decoder_layers"], 2),
-    **dict.fromkeys(["head_dim", "d_kv", "d_head", "rotary_dim"], 16),
-    **{"vocab_size": 300, "pad_token_id": 1, "sliding_window": 8},
-}
+RANGES = {"batch": Dim.DYNAMIC, "length": Dim.DYNAMIC(min=8)}
+EXAMPLE = {"batch": 2, "length": 19}
+OTHERS = {"batch": 3, "length": 27}, {"batch": 1, "length": 14}
 
 
-def small(kind, **changes):
-    """A model of this type with two narrow layers."""
-    config = transformers.AutoConfig.for_model(kind)
-    names = vars(config).keys() | config.attribute_map.keys()
-    sizes = {name: size for name, size in SMALL.items() if name in names}
-    return transformers.AutoModel.from_config(type(config)(**sizes | changes))
+class UntracedError(Exception):
+    """torch.export does not take the model."""
 
 
-def tokens(length=19):
-    mask = torch.ones(2, length, dtype=torch.long)
-    mask[1, -4:] = 0
-    return {"input_ids": torch.randint(3, 300, (2, length)), "attention_mask": mask}
+class WrongError(Exception):
+    """The export runs, and differs from the model."""
 
 
-def pixels(size):
-    return torch.randn(2, 3, size, size)
+def tensors(results):
+    return [x for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
 
 
-def vision(name, size=224, **settings):
-    # On small images the last batch norms see so few values that they magnify eager's rounding too.
-    return torchvision.models.get_model(name, **settings), [pixels(size)], {}
-
-
-def text(kind, **changes):
-    model, inputs = small(kind, **changes), tokens()
-    if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = inputs["input_ids"][:, :7].clone()
-    return model, [], inputs
-
-
-def image(kind, **changes):
-    return small(kind, image_size=64, **changes), [pixels(64)], {}
-
-
-def whole(kind, auto=transformers.AutoModel, size=None):
-    """The default configuration, on text or on images of this size."""
-    inputs = tokens(128) if size is None else {"pixel_values": pixels(size)}
-    return auto.from_config(transformers.AutoConfig.for_model(kind)), [], inputs
-
-
-def whisper():
-    inputs = {"decoder_input_ids": tokens(5)["input_ids"]}
-    return small("whisper", max_source_positions=20), [torch.randn(2, 80, 40)], inputs
-
-
-def clip():
-    towers = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = small("clip", text_config=towers, vision_config={**towers, "image_size": 64})
-    return model, [], {**tokens(), "pixel_values": pixels(64)}
-
-
-class Chat(torch.nn.Module):
-    """SmolLM2 with its own weights. Gives the tokens and the logits of a greedy answer."""
-
-    NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-    def __init__(self):
-        super().__init__()
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(self.NAME, dtype="float32")
-        question = [{"role": "user", "content": "Why is the sky blue?"}]
-        self.prompt = transformers.AutoTokenizer.from_pretrained(self.NAME).apply_chat_template(
-            question, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-        )
-
-    def forward(self):
-        settings = {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
-        answer = self.model.generate(**self.prompt, max_new_tokens=32, **settings)
-        # On this scale, one wrong token is an error past the tolerance.
-        return answer.sequences.double().sin(), torch.cat(answer.logits)
-
-
-def cases(make, names, **settings):
-    return {name: partial(make, name, **settings) for name in names.split()}
-
-
-GROUPS = {
-    "full": {
-        **cases(vision, "resnet50 mobilenet_v2 mobilenet_v3_large efficientnet_b0"),
-        **cases(vision, "convnext_tiny vit_b_16"),
-        **cases(whole, "segformer", auto=transformers.AutoModelForSemanticSegmentation, size=256),
-        "unet": lambda: (UNet(64), [pixels(128)], {}),
-        **cases(whole, "bert gpt2"),
-        "smollm2": lambda: (Chat(), [], {}),
-    },
-    "vision": {
-        **cases(vision, "alexnet vgg11_bn squeezenet1_1 shufflenet_v2_x0_5 mnasnet0_5"),
-        **cases(vision, "regnet_y_400mf resnext50_32x4d densenet121 efficientnet_v2_s"),
-        **cases(vision, "swin_t swin_v2_t"),
-        **cases(vision, "googlenet inception_v3", size=299, aux_logits=False, init_weights=False),
-        **cases(vision, "maxvit_t"),
-        **cases(
-            vision,
-            "lraspp_mobilenet_v3_large deeplabv3_mobilenet_v3_large",
-            weights_backbone=None,
-        ),
-        "r2plus1d_18": lambda: (
-            torchvision.models.video.r2plus1d_18(),
-            [torch.randn(2, 3, 4, 32, 32)],
-            {},
-        ),
-    },
-    "text": {
-        **cases(text, "roberta distilbert albert electra deberta deberta-v2 mpnet modernbert"),
-        **cases(text, "mobilebert convbert roformer xlm xlnet nystromformer"),
-        **cases(text, "t5 bart marian pegasus m2m_100"),
-        **cases(text, "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 olmo2 cohere"),
-        **cases(text, "opt bloom falcon gptj gpt_neox gpt_bigcode mpt stablelm starcoder2"),
-        **cases(text, "mixtral qwen3_moe mamba rwkv fnet"),
-        **cases(text, "longformer", attention_window=8),
-    },
-    "other": {
-        **cases(image, "deit beit dinov2 siglip_vision_model dpt"),
-        **cases(whole, "convnextv2 poolformer pvt_v2 mobilevit", size=64),
-        **{
-            kind: lambda kind=kind: (small(kind, conv_dim=[32] * 7), [torch.randn(2, 4000)], {})
-            for kind in ("wav2vec2", "wavlm")
-        },
-        "whisper": whisper,
-        "clip": clip,
-    },
-}
-
-
-def in_float64(model, args, kwargs):
-    def widened(x):
-        return x.double() if x.is_floating_point() else x
-
-    args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))
-    return copy.deepcopy(model).double()(*args, **kwargs)
-
-
-def distance(result, exact):
-    pairs = zip(tree_leaves(result), tree_leaves(exact), strict=True)
-    errors = [(a - b).abs().max() / b.abs().max() for a, b in pairs if torch.is_tensor(b)]
+def distance(results, exact):
+    """The largest error, relative to the largest element of its output."""
+    if [x.shape for x in results] != [x.shape for x in exact]:
+        return float("inf")
+    pairs = [(a.double(), b.double()) for a, b in zip(results, exact, strict=True) if b.numel()]
+    errors = [(a - b).abs().max() / b.abs().max().clamp(min=1e-30) for a, b in pairs]
     return torch.stack(errors).max().item()
 
 
-def compare(make, dynamic):
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    model, args, kwargs = make()
-    if not isinstance(model, Chat):
-        realistic(model, *args, **kwargs)
-    eager, graphs = model(*args, **kwargs), []
+def in_float64(model, inputs):
+    wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs)
+    return tensors(copy.deepcopy(model).double()(**wide))
+
+
+def compare(results, model, inputs):
+    """A deep model magnifies any rounding, so a larger error is judged beside eager mode's own."""
+    eager = tensors(model(**inputs))
+    assert any(x.double().std() > 1e-3 * x.abs().max() for x in eager), "the outputs are constant"
+    if (error := distance(results, eager)) <= TOLERANCE:
+        return error
+    exact = in_float64(model, inputs)
+    error, own = distance(results, exact), distance(eager, exact)
+    verdict = f"{error:.1e} from float64, where eager mode is {own:.1e} from it"
+    assert own < 100 * TOLERANCE, f"rounding hides the result: {verdict}"
+    if not error <= max(TOLERANCE, 2 * own):
+        raise WrongError(verdict)
+    return error
+
+
+def torch_export_takes(model, example, shapes):
     try:
-        exact = in_float64(model, args, kwargs)
-    except RuntimeError as error:
-        print(f"The next model is compared with float32, as it fails in float64: {error}")
-        exact = eager
-    inner = model.model if isinstance(model, Chat) else model
-    options = {"on_compile": graphs.append}
-    inner.forward = torch.compile(inner.forward, backend="docc", dynamic=dynamic, options=options)
-    error = distance(model(*args, **kwargs), exact)
-    fallbacks = sorted({name for graph in graphs for name in graph["fallbacks"]})
-    return error, distance(eager, exact), len(graphs), fallbacks
+        torch.export.export(model, (), example, dynamic_shapes=shapes)
+    except Exception:
+        return False
+    return True
+
+
+def export(case, folder):
+    """Gives the axes that vary, which are as many as torch.export takes."""
+    example = case.inputs(**EXAMPLE)
+    for count in range(len(case.axes), -1, -1):
+        varying = {n: RANGES[axis] for n, axis in enumerate(case.axes[:count])}
+        shapes = dict.fromkeys(example, varying) if count else None
+        try:
+            docc.pytorch.export(case.model, example, folder, dynamic_shapes=shapes)
+        except Exception as error:
+            if torch_export_takes(case.model, example, shapes):
+                raise
+            refusal = error
+        else:
+            return case.axes[:count]
+    raise UntracedError(refusal)
 
 
 @torch.no_grad()
+def check(name):
+    case, errors = model_zoo.build(name), []
+    with tempfile.TemporaryDirectory() as folder:
+        axes = export(case, folder)
+        run = GraphExecutor(folder)
+        for other in OTHERS:
+            inputs = case.inputs(**EXAMPLE | {axis: other[axis] for axis in axes})
+            results = [torch.as_tensor(x) for x in run(*tree_leaves(inputs))]
+            errors.append(compare(results, case.model, inputs))
+    return {"status": "agrees", "axes": axes, "error": max(errors)}
+
+
+def result_of(name):
+    try:
+        return check(name)
+    except Exception as error:
+        traceback.print_exc()
+        status = {WrongError: "wrong", UntracedError: "untraced"}.get(type(error), "fails")
+        return {"status": status, "cause": f"{type(error).__name__}: {error}"[:600]}
+
+
+def in_a_process(name, seconds):
+    """A fork has everything imported, and its crash ends no more than itself."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=lambda: sender.send(result_of(name)))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv() if receiver.poll(seconds) else {"status": "timeout"}
+    except EOFError:
+        return {"status": "crashed"}
+    finally:
+        process.kill()
+        process.join()
+
+
 def main():
-    models = {name: make for group in GROUPS.values() for name, make in group.items()}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", default=list(GROUPS), help="groups or models")
-    parser.add_argument("--dynamic", action="store_true", default=None)
+    parser.add_argument("results", type=Path, help="a file that gets a line for each model")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="of names, in the order to run")
+    parser.add_argument("--again", action="store_true", help="repeat those that did not agree")
+    parser.add_argument("--timeout", type=float, default=900, help="seconds for each model")
     arguments = parser.parse_args()
-    names = [name for chosen in arguments.names for name in GROUPS.get(chosen, [chosen])]
-    if unknown := set(names) - models.keys():
-        parser.error(f"unknown: {', '.join(unknown)}. The models are: {', '.join(models)}")
+    matches = (fnmatch.filter(model_zoo.MODELS, pattern) for pattern in arguments.patterns)
+    if not (names := [*dict.fromkeys(name for match in matches for name in match)]):
+        parser.error(f"no model has such a name. They are: {' '.join(model_zoo.MODELS)}")
+    arguments.results.touch()
+    results = {x["name"]: x for x in map(json.loads, arguments.results.read_text().splitlines())}
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    failed = []
+    torch.set_num_threads(1)
+    # Tracing takes most of the time. It is quicker without source lines, warm, and with rare GC.
+    torch.fx.config.do_not_emit_stack_traces = True
+    check("transformers/bert")
+    gc.freeze()
+    gc.set_threshold(100_000)
     for name in names:
-        try:
-            error, eager, graphs, fallbacks = compare(models[name], arguments.dynamic)
-        except Exception:
-            error, eager, graphs, fallbacks = float("nan"), 0, 0, []
-            traceback.print_exc()
-        if not error <= max(TOLERANCE, 2 * eager):
-            failed.append(name)
-        errors = f"docc {error:.1e}  eager {eager:.1e}"
-        print(f"{name:30} {errors}  graphs {graphs}  {' '.join(fallbacks)}", flush=True)
-    print(f"{len(names) - len(failed)} of {len(names)} agree. Failed: {' '.join(failed) or 'none'}")
-    sys.exit(bool(failed))
+        if name not in results or (arguments.again and results[name]["status"] != "agrees"):
+            start = time.monotonic()
+            result = {"name": name, **in_a_process(name, arguments.timeout)}
+            results[name] = result | {"seconds": round(time.monotonic() - start)}
+            with arguments.results.open("a") as file:
+                print(json.dumps(results[name]), file=file)
+            print(*results[name].values(), flush=True)
+    counts = Counter((name.split("/")[0], results[name]["status"]) for name in names)
+    for (library, status), count in sorted(counts.items()):
+        print(f"{library:14}{status:10}{count}")
+    sys.exit(any(status not in ("agrees", "untraced") for _, status in counts))
 
 
 if __name__ == "__main__":

@@ -86,3 +86,26 @@ def test_many_boxes_are_suppressed_class_by_class(exported, ops):
     boxes = torch.cat([corners, corners + torch.randint(1, 12, (1200, 2))], 1)
     inputs = boxes, torch.randperm(1200).float(), torch.randint(4, (1200,))
     torch.testing.assert_close(exported(Head(), inputs)(*inputs), [Head()(*inputs)])
+
+
+def test_a_whole_detector(exported, ops):
+    from torchvision.models.detection import FasterRCNN, anchor_utils
+
+    class Levels(torch.nn.Conv2d):
+        def forward(self, x):
+            features = super().forward(x)
+            return {"0": features, "1": features[..., ::2, ::2]}
+
+    model = FasterRCNN(
+        Levels(3, 4, 8, 8),
+        num_classes=3,
+        min_size=32,
+        rpn_anchor_generator=anchor_utils.AnchorGenerator([[8], [16]], [[1.0]] * 2),
+        rpn_post_nms_top_n_test=8,
+        box_roi_pool=ops.MultiScaleRoIAlign(["0", "1"], 2, 2, canonical_scale=16),
+    ).eval()
+    run = exported(model, ([torch.rand(3, 32, 32)],))
+    image = torch.rand(3, 32, 32) * 8
+    (wanted,) = model([image])
+    assert len(wanted["boxes"]) > 2
+    torch.testing.assert_close(run(image), [*wanted.values()], rtol=1e-4, atol=1e-4)
