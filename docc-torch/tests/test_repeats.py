@@ -107,6 +107,16 @@ def test_a_write_to_a_copy_spares_what_it_was_decomposed_into(compiled, monkeypa
     assert compiled(repeated(layer))(torch.ones(2), torch.ones(2)).tolist() == [1, 1]
 
 
+def test_a_write_to_overlapping_windows_is_refused(compiled):
+    def layer(x, y):
+        windows = (x + y).unfold(0, 4, 2)
+        windows[0] = 0
+        return windows[1:].flatten()
+
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="internal overlap"):
+        compiled(repeated(layer))(torch.ones(8), torch.ones(8))
+
+
 def test_a_repeated_fallback_runs_in_pytorch(compiled):
     function = compiled(repeated(lambda x, y: torch.linalg.eigvalsh(x) + y), fallback="warn")
     with pytest.warns(Warning, match="eigh"):

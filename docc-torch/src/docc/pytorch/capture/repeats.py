@@ -35,6 +35,8 @@ from torch.fx.node import map_aggregate
 
 from docc.pytorch.capture.identity import Speller, example
 from docc.pytorch.lowerings import decompositions, whole_operators
+from docc.pytorch.translate.layouts import is_dense
+from docc.pytorch.translate.sizes import Sizes
 
 _LEAST_REPEATS = 2
 """Calls for each distinct one. With fewer, tracing them apart takes longer than it saves."""
@@ -60,7 +62,7 @@ def decompose_repeats(module: fx.GraphModule) -> fx.GraphModule | None:
     """What AOT autograd would give for a graph that has an identity, if that is quicker so."""
     if not (_is_plain(module.graph) and _repeats(module.graph)):
         return None
-    stitcher = _Stitcher()
+    stitcher = _Stitcher(Sizes([*map(example, module.graph.find_nodes(op="placeholder"))]))
     try:
         (fake_mode,) = _fake_modes(module.graph)
         with whole_operators(), enable_python_dispatcher(), fake_mode, stitcher.functional_mode:
@@ -96,9 +98,9 @@ def _repeats(graph: fx.Graph) -> bool:
 
 
 class _Stitcher:
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         self.graph, self.functional_mode = fx.Graph(), FunctionalTensorMode()
-        self._speller = Speller()
+        self._sizes, self._speller = sizes, Speller()
         self._templates: dict[object, _Template] = {}
         self._copies: dict[fx.Node, fx.Node] = {}
         """The latest of each node of a template. One may read a size off another's tensor."""
@@ -191,9 +193,12 @@ class _Stitcher:
         written = candidates[0]
         if self._views_an_input(written) or self._spelt(new) != self._spelt(self._values[written]):
             raise _Entangled("a write to an input, or one that changes a layout")
+        tensor = example(written)
+        if not is_dense(self._sizes.shape(tensor.shape), self._sizes.shape(tensor.stride())):
+            raise _Entangled("a write to a tensor whose elements may overlap")
         (storage,) = _storages(written)
         for sharer in self._sharers[storage]:
-            if example(sharer) is example(written):
+            if example(sharer) is tensor:
                 self._values[sharer] = new
             elif any(user not in self._values for user in sharer.users):
                 raise _Entangled("a write to a tensor that has another view")
