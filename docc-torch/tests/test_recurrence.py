@@ -111,6 +111,16 @@ def test_packed_sequences_at_any_batch_and_length(make, tmp_path):
             run(torch.ones(2, 4, 6), torch.tensor(lengths))
 
 
+def test_lengths_may_change_after_packing(as_module, tmp_path):
+    def unpacked(x):
+        packed = pack_padded_sequence(x, lengths := torch.arange(4, 0, -2))
+        lengths -= 1
+        return [*pad_packed_sequence(packed)]
+
+    x = torch.randn(4, 2, 3)
+    torch.testing.assert_close(exported(as_module(unpacked), x, None, tmp_path)(x), unpacked(x))
+
+
 def test_a_sequence_that_was_packed_outside_is_refused(tmp_path):
     packed = pack_padded_sequence(torch.ones(3, 2, 6), [3, 2])
     with pytest.raises(UnsupportedError, match="made inside the model"):

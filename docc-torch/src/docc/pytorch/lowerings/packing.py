@@ -22,6 +22,7 @@ class _Packing(NamedTuple):
     """What a tensor of batch sizes was made of."""
 
     lengths: Tensor
+    """A copy, since the model may go on to change its own."""
     steps: int
     """Of the padded sequences."""
     places: Tensor
@@ -68,7 +69,7 @@ class _Functions:
         places = is_live.flatten().nonzero()[:, 0].to(x.device)
         torch._check(places.shape[0] >= 1)
         batch_sizes = (torch.arange(longest)[:, None] < lengths).sum(1)
-        batch_sizes.docc_packing = packing = _Packing(lengths, steps, places)  # type: ignore[attr-defined]
+        batch_sizes.docc_packing = packing = _Packing(lengths.clone(), steps, places)  # type: ignore[attr-defined]
         return packing.pack(x), batch_sizes
 
     @staticmethod
