@@ -159,10 +159,19 @@ def test_an_unused_draw_makes_no_state(as_module, exported):
     assert not exported(as_module(lambda x: (torch.rand([]), x + 1)[1]), torch.ones(2)).params
 
 
+def drawn_twice(x):
+    with torch.random.fork_rng(devices=[]):
+        first = torch.rand(2)
+    return x + first - torch.rand(2)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda x: x + (torch.manual_seed(3) and torch.rand(2)), "seeds PyTorch's generator"),
+        (lambda x: x + (torch.default_generator.manual_seed(3) and torch.rand(2)), "seeds"),
+        (drawn_twice, "sets it back"),
+        (lambda x: x + torch.rand(2, generator=torch.default_generator), "a Generator"),
         (lambda x: torch.cond(x.sum() > 0, torch.rand_like, torch.sin, (x,)), "outside cond"),
         (torch.poisson, "(?s)poisson.*Draw with rand"),
     ],

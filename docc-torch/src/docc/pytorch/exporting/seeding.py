@@ -9,9 +9,14 @@ becomes
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -59,16 +64,34 @@ def seeded(method: Traced, generator: Source) -> Traced:
 
 
 def unless_it_seeds(trace: Callable[[], list[Method]]) -> list[Method]:
-    """A graph does not show `torch.manual_seed`, after which each call draws the same numbers."""
-    watched = patch.object(torch.random, "default_generator", wraps=torch.default_generator)
-    with watched as generator:
+    """A graph shows neither `manual_seed` nor `fork_rng`, after which numbers come again."""
+    real, uses = torch.default_generator, []
+
+    class Watched(torch.Generator):
+        def __getattribute__(self, name: str) -> Any:
+            uses.append(name == "manual_seed" or (name == "set_state" and _model_is_calling()))
+            return getattr(real, name)
+
+    with (
+        patch.object(torch, "default_generator", Watched()) as watched,
+        patch.object(torch.random, "default_generator", watched),
+    ):
         paths = trace()
-    what = "the model seeds PyTorch's generator, which tracing does not record"
+    what = "the model seeds PyTorch's generator or sets it back, which tracing does not record"
     advice = "Draw these numbers once, into a buffer. Or seed the session."
-    for path in paths if generator.manual_seed.called else ():
+    for path in paths if any(uses) else ():
         drawn = (x for x in path.aten.graph.nodes if is_random(x) and x.users)
         path.obstacles.extend(Obstacle(what, advice, node) for node in drawn)
     return paths
+
+
+def _model_is_calling() -> bool:
+    """Tracing sets the generator back too."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next(
+        x for x in files if x not in (__file__, torch.random.__file__, contextlib.__file__)
+    )
+    return not Path(caller).is_relative_to(Path(torch.__file__).parent)
 
 
 def _distribution(node: fx.Node) -> tuple[str, list[object]] | None:
