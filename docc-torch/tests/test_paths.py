@@ -150,3 +150,16 @@ def test_a_graph_module_has_its_guards_too(as_module, exported):
 @torch.fx.wrap
 def doubled_if_short(x):
     return x * 2 if x.shape[0] < 4 else x
+
+
+@pytest.mark.parametrize("example", [(3, 6), (1, 6)])
+def test_a_write_shows_where_reshape_gives_a_view(as_module, exported, example):
+    def edited(x):
+        y = x * 2
+        y[:, :4].reshape(-1).add_(1)
+        return y
+
+    shapes = ({0: Dim("rows", max=9), 1: Dim("columns", min=4, max=9)},)
+    run = exported(as_module(edited), torch.ones(example), dynamic_shapes=shapes)
+    for x in map(torch.randn, [(1, 4), (1, 7), (3, 4), (3, 7)]):
+        torch.testing.assert_close(run(x), [edited(x)])

@@ -38,15 +38,15 @@ def writable_strides(shape: Shape, strides: Shape) -> Shape:
 
 def unshared(outputs: Sequence[object], inputs: Iterable[object]) -> dict[int, torch.Tensor]:
     """The outputs, by position, whose storage belongs to no input and no other output."""
-    owners = Counter(map(_storage, (*outputs, *inputs)))
+    owners = Counter(map(storage_of, (*outputs, *inputs)))
     return {
         position: value
         for position, value in enumerate(outputs)
-        if isinstance(value, torch.Tensor) and _storage(value) and owners[_storage(value)] == 1
+        if isinstance(value, torch.Tensor) and storage_of(value) and owners[storage_of(value)] == 1
     }
 
 
-def _storage(value: object) -> StorageWeakRef | None:
+def storage_of(value: object) -> StorageWeakRef | None:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         return StorageWeakRef(value.untyped_storage())
     return None
