@@ -190,3 +190,13 @@ def test_a_table_is_rounded_once_for_its_lookups_and_its_layer(program, mode):
     got, _ = harness.execute(program.sdfg, compiled, inputs)
     error = np.linalg.norm(got - inputs[0][inputs[1]]) / np.linalg.norm(got)
     assert 1e-3 < error < {"bf16": 3e-3, "int8": 2e-2, "int4": 0.1}[mode]
+
+
+@pytest.mark.parametrize("machine", ["x86-64-v3"])
+def test_activations_are_not_rounded_to_bfloat16_only_to_be_widened(program, machine):
+    y = products.linear(program.input(5, 64), program.parameter(32, 64))
+    image = convolution.conv(program.input(1, 8, 6, 6), program.parameter(16, 8, 1, 1))
+    program.output(y, convolution.conv(image, program.parameter(16, 16, 2, 2), padding=1))
+    for math_mode, count in [("fast", 0), ("strict", 3)]:
+        compiled = compile_sdfg(program.sdfg, program.target, Options(math_mode, quantize="bf16"))
+        assert compiled.sdfg.count("narrow") == count

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from docc.passes.implement import Plan, Site
+from docc.sdfg.dtypes import bfloat16
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import Field, Library
+from docc.sdfg.nodes import Field, Map
 from docc.sdfg.operations import (
     Argsort,
     Attending,
@@ -18,7 +19,7 @@ from docc.sdfg.operations import (
     Matmul,
     Scan,
 )
-from docc.sdfg.scalar import Op
+from docc.sdfg.scalar import Memlet, Op
 from docc.sdfg.symbolic import span, volume
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.microkernel import Tile
@@ -35,12 +36,15 @@ from docc_target_openmp.planning.packing import (
 
 
 def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
+    if (
+        site.fast_math
+        and not cpu.multiplies_pairs
+        and isinstance(site.node.operation, Matmul | Conv)
+    ):
+        site = _unrounded(site)
     node = site.node
     if any(0 in operand.shape for operand in node.operands):
         return
-    if site.fast_math and not cpu.multiplies_pairs:
-        node = _unrounded(node)
-        site = replace(site, node=node)
     is_float = node.operands[0].dtype.is_float
     match node.operation:
         case Matmul() if is_float:
@@ -59,13 +63,15 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
             yield Plan("merge", 0, lambda g: g.add(replace(node, operation=MergeSort(descending))))
 
 
-def _unrounded(node: Library) -> Library:
+def _unrounded(site: Site) -> Site:
     """Without the rounding of a first operand that its kernel would have to widen again."""
-    x, *others = node.operands
-    match x.value:
-        case Op("narrow", (wide,)):
-            return replace(node, operands=(Field(x.axes, wide), *others))
-    return node
+    x, *others = site.node.operands
+    if x.dtype is not bfloat16 or not isinstance(x.value, Memlet):
+        return site
+    match [node for node in site.sdfg.body if x.value.container in node.writes]:
+        case [Map(axes, target, Op("narrow", (Memlet() as wide,)))] if Field(axes, target) == x:
+            return replace(site, node=replace(site.node, operands=(Field(axes, wide), *others)))
+    return site
 
 
 def _matmul(site: Site, cpu: Cpu) -> Iterator[Plan]:

@@ -114,8 +114,9 @@ def _in_bfloat16(graph: Graph, node: Library) -> Library:
         return node
     matrix = _matrix(node)
     weight = transposed(_as_bfloat16(graph, matrix)) if matrix else _as_bfloat16(graph, weight)
-    # Left unstored, the rounding can be skipped by a target that would only widen `x` again.
-    return replace(node, operands=(Field(x.axes, narrow(widen(x.value), bfloat16)), weight))
+    # A target that would only widen `x` again may skip this rounding, since it is no cast.
+    rounded = graph.store(Field(x.axes, narrow(widen(x.value), bfloat16))).field
+    return replace(node, operands=(rounded, weight))
 
 
 def _as_bfloat16(graph: Graph, x: Field) -> Field:
