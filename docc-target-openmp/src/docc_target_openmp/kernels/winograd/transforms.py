@@ -12,7 +12,7 @@ from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer
 from docc.sdfg.dtypes import float32, int64
 from docc.sdfg.nodes import Field
-from docc.sdfg.scalar import Expr, Memlet, const, equal, op, select
+from docc.sdfg.scalar import Expr, const, equal, op, select
 from docc.sdfg.symbolic import Size, symbol
 from docc_target_openmp.kernels.winograd.outliers import Energies
 
@@ -125,32 +125,20 @@ def input_routine(m: int, lanes: int) -> Function:
 @cache
 def output_routine(m: int, lanes: int, width: int) -> Function:
     source, target = Pointer("points", 0, float32), Pointer("pixels", 0, float32)
-    body = Body()
-    with body.loop(width, "rolled", "c", step=lanes) as c:
+    body, side = Body(), m + 2
 
-        def load(i: int, j: int) -> Expr:
-            return body.let(source.at((i * (m + 2) + j) * width + c, lanes))
-
-        _write_transform(
-            body, FORMS[m].output, m + 2, load, lambda at: target.at(at * width + c, lanes)
-        )
-    return body.function(f"winograd_{m}_output_{width}", [source, target], "routine")
-
-
-def _write_transform(
-    body: Body,
-    transform: Transform,
-    side: int,
-    load: Callable[[int, int], Expr],
-    place: Callable[[int], Memlet],
-) -> None:
     def applied(values: Sequence[Expr]) -> list[Expr]:
-        return [*map(body.let, transform(*values))]
+        return [*map(body.let, FORMS[m].output(*values))]
 
-    columns = [applied([load(i, j) for i in range(side)]) for j in range(side)]
-    for i, row in enumerate(zip(*columns, strict=True)):
-        for j, value in enumerate(results := applied(row)):
-            body.store(place(i * len(results) + j), value)
+    with body.loop(width, "rolled", "c", step=lanes) as c:
+        columns = [
+            applied([body.let(source.at((y * side + x) * width + c, lanes)) for y in range(side)])
+            for x in range(side)
+        ]
+        for y, row in enumerate(zip(*columns, strict=True)):
+            for x, value in enumerate(applied(row)):
+                body.store(target.at((y * m + x) * width + c, lanes), value)
+    return body.function(f"winograd_{m}_output_{width}", [source, target], "routine")
 
 
 def _pick(values: Sequence[Expr], position: Size) -> Expr:
