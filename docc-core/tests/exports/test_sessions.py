@@ -1,6 +1,7 @@
 """State on a device, inputs by name only, and the quick way of repeated calls."""
 
 import os
+import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,12 @@ import pytest
 
 from docc.cli import main
 from docc.errors import InputError, OutOfRangeError
+from docc.exporter import compile_bundle, write_folder
+from docc.model import Entry, Model
+from docc.ops import creation
+from docc.plugins import find_target
 from docc.runtime import GraphExecutor
+from docc.sdfg import Graph, Role
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +74,23 @@ def test_repeated_calls_take_arrays_of_any_kind(affine, tmp_path):
     unaligned = np.frombuffer(b"\0" + (x * 3).tobytes(), np.float32, offset=1).reshape(x.shape)
     results = [run(given, pick)[0] for given in (x, x, fixed, unaligned, x)]
     assert [y[1, 7] for y in results] == [9.5, 9.5, 17.5, 25.5, 9.5]
+
+
+def test_a_repeated_call_with_no_inputs_follows_the_model_to_its_device(toy, tmp_path):
+    graph = Graph("counting")
+    numbers = graph.store(creation.arange(graph, 3).field, Role.OUTPUT)
+    model = Model([Entry("forward", graph.finish(), [], [("numbers", numbers)])])
+    write_folder(tmp_path, compile_bundle(model, [find_target("openmp"), toy(None)])[0], {})
+    run = GraphExecutor(tmp_path)
+    run.set_output_type("dlpack")
+    assert [run.to(device)()[0].device for device in ("cpu", "toy:1")] == ["cpu", "toy:1"]
+
+
+def test_a_session_says_that_it_cannot_be_pickled(folder):
+    run = GraphExecutor(folder)
+    for part in (run.session(), run.entry("peek")):
+        with pytest.raises(InputError, match="Pickle the GraphExecutor"):
+            pickle.dumps(part)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+from docc.errors import InputError
 from docc.runtime.entries import Caller, Described, position_of, present
 from docc.runtime.instance import Instance
 
@@ -21,6 +22,11 @@ class Entry(Described):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self._instance.device}: {self._caller}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            f"cannot pickle {self}. Pickle the GraphExecutor, which takes its own session along."
+        )
 
 
 class Session(Entry):

@@ -131,8 +131,8 @@ typedef struct docc_session_api {
   docc_status (*open)(docc_instance *, int32_t copies, docc_instance **, docc_error *);
   docc_status (*reset)(docc_instance *, docc_error *);
   docc_status (*call)(docc_instance *, const docc_request *, docc_error *);
-  /* A call into the caller's memory. The request gives only the shapes, of the outputs too, and
-     stays as it is. `addresses` are those of the inputs and then of the outputs. */
+  /* A call into the caller's memory. The request gives only shapes and devices, of the outputs too,
+     and stays as it is. `addresses` are those of the inputs and then of the outputs. */
   docc_status (*call_into)(docc_instance *, const docc_request *, void *const *addresses);
   /* A copy on the host. Its data is null unless `param` is state that a call has used. */
   docc_status (*get_state)(docc_instance *, int64_t param, docc_tensor *value, docc_error *);

@@ -76,7 +76,9 @@ static docc_status bind_outputs(frame *it, docc_error *error) {
     docc_tensor *output = &it->outputs[o];
     int64_t bytes = bytes_of(output);
     if (it->addresses) {
-      if (bytes != bytes_of(&it->request->outputs[o]) || it->entry->measured_extent_count)
+      const docc_tensor *room = &it->request->outputs[o];
+      TRY(check_device(place_of(it->session), face->outputs[o].name, room->device, error));
+      if (bytes != bytes_of(room) || it->entry->measured_extent_count)
         return fail(error, DOCC_ERROR_INPUT, "expected room for %s", describe(output).text);
       output->data = it->addresses[face->input_count + o];
     } else {

@@ -1,7 +1,8 @@
 /* All that a library exports of the runtime. */
 #include "runtime.h"
 
-/* For programs that load an exported model. docc_abi.h describes these two, which only ever grow. */
+/* For programs that load an exported model. docc_abi.h describes these two. They do not tell
+   their lengths, so new functions need a table of their own. */
 
 DOCC_EXPORT const docc_api docc_exported = {
     .abi_version = DOCC_ABI_VERSION,
