@@ -16,16 +16,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from docc.passes.dequantized.affine import Affine, as_affine, limits
-from docc.passes.quantize.steps import (
-    in_groups,
-    over_rest,
-    padded,
-    row_and_column,
-    transposed,
-    two_to_a_byte,
-)
+from docc.passes.quantize.steps import in_groups, over_rest, padded, row_and_column, two_to_a_byte
 from docc.passes.simplify import remove_dead_nodes
 from docc.passes.usage import Usage, constants
+from docc.schedule.packing import transposed
 from docc.sdfg.dtypes import bfloat16, float32, int8, int32, uint8
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import SDFG, Field, Library, Map, Node, Operation, axes_of, positions

@@ -23,10 +23,11 @@ from docc.passes.quantize.activations import (
 )
 from docc.passes.quantize.colours import rows_as_channels
 from docc.passes.quantize.fixed import FixedSteps
-from docc.passes.quantize.steps import row_and_column, transposed
+from docc.passes.quantize.steps import row_and_column
 from docc.passes.quantize.tables import table_reader
 from docc.passes.quantize.weights import round_weight_groups, round_weights
 from docc.passes.usage import constants
+from docc.schedule.packing import transposed
 from docc.sdfg.dtypes import bfloat16, float32, int32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import SDFG, Field, Library, positions, result_of

@@ -57,10 +57,6 @@ def in_rows(groups: Field) -> Field:
     return Field.of((rows, count * size), lambda row, k: groups.at(row, k // size, k % size))
 
 
-def transposed(x: Field) -> Field:
-    return Field.of((*x.shape[:-2], *x.shape[:-3:-1]), lambda *at: x.at(*at[:-2], *at[:-3:-1]))
-
-
 def padded(images: Field, padding: Sequence[int], fill: Field) -> Field:
     """With `fill` at both ends of each side. That has the first of the images' axes."""
     widths = 0, 0, *padding
