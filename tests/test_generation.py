@@ -97,6 +97,15 @@ def test_long_rope_ends_where_its_frequencies_would_change(tmp_path):
         docc.pytorch.export_generator(model, tmp_path, MAX_LENGTH + 1)
 
 
+def test_dynamic_rope_forgets_an_earlier_run_past_the_models_positions():
+    model, ids = random_model("qwen3", **FAMILIES["qwen3"]), random_ids(9)
+    expected = eager(model, ids)[-1:]
+    eager(model, random_ids(400))
+    with torch.no_grad():
+        logits, _ = Decoder(model, narrow_cache=False).run_as_usual(torch.from_numpy(ids))
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
 def test_greedy_tokens_are_those_of_generate(llama):
     model, folder = llama
     session, tokens = GraphExecutor(folder, "cpu").session(), [random_ids(5)]
@@ -217,4 +226,9 @@ def test_what_cannot_be_captured_is_refused(tmp_path):
     refused(UnsupportedError, "MambaForCausalLM: it keeps", random_model("mamba"))
     refused(UnsupportedError, "cannot capture Llama", hooked(lambda x: x if x.sum() > 0 else -x))
     refused(UnsupportedError, "in pieces", hooked(lambda x: x + x.mean(1, keepdim=True)))
+    refused(UnsupportedError, "in pieces", hooked(lambda x: x + 0 * x.std(1, keepdim=True)))
     refused(UnsupportedError, "unless tokens <= 50", hooked(lambda x: -x if x.shape[1] > 50 else x))
+
+    attention, sparse = model.model.layers[0].self_attn, {"indices": torch.zeros(1)}
+    attention.register_forward_pre_hook(lambda _, x, named: (x, named | sparse), with_kwargs=True)
+    refused(UnsupportedError, "its attention takes indices", model)

@@ -17,6 +17,8 @@ from docc.ops import products
 from docc.pytorch.lowerings.table import direct
 
 ATTENTION = "docc"
+_POSITIONS = "position_ids", "cache_position"
+"""The mask and the keys have these in them. Any other tensor, such as sinks, would be lost."""
 
 
 def _attend(
@@ -29,8 +31,8 @@ def _attend(
     softcap: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    for name in ("s_aux", "position_bias"):
-        if options.get(name) is not None:
+    for name, option in options.items():
+        if isinstance(option, Tensor) and name not in _POSITIONS:
             raise UnsupportedError(f"its attention takes {name}")
     if attention_mask is None:
         raise UnsupportedError("its attention gets no causal mask")

@@ -41,7 +41,9 @@ class Decoder(nn.Module):
         self.positions: int | None = getattr(config, "max_position_embeddings", None)
         for rotary in (x for x in self.model.modules() if hasattr(x, "rope_type")):
             if rotary.rope_type == "dynamic":
-                rotary.rope_type = "default"  # It differs only beyond the model's positions.
+                # It differs only past the model's positions, where an earlier call may have been.
+                rotary.rope_type = "default"
+                rotary.inv_freq = rotary.original_inv_freq.to(rotary.inv_freq, copy=True)
         # Past its first positions, LongRoPE would need other frequencies in all cached keys.
         rope = getattr(config, "rope_parameters", None) or {}
         for settings in (rope, *rope.values()):

@@ -130,6 +130,6 @@ def _try_in_pieces(traced: Traced, ids: Tensor, cache: Sequence[Tensor], expecte
             weights[position] = value
         logits, *cache = results[len(traced.changed) :]
     finite = expected.isfinite()
-    error = (logits - expected)[finite].norm() / expected[finite].norm()
-    if error > 3 * torch.finfo(cache[0].dtype).eps ** 0.5:
+    allowed = 3 * torch.finfo(cache[0].dtype).eps ** 0.5 * expected[finite].norm()
+    if not (logits - expected)[finite].norm() <= allowed:  # Nor is a NaN.
         raise UnsupportedError("a prompt in pieces gives other logits than the whole prompt")
