@@ -6,8 +6,9 @@ import timeit
 import torch
 
 import docc.pytorch
-from docc.exporter import Extras
-from docc.runtime import Generator
+from docc.exporter import Extras, write_folder
+from docc.runtime import Generator, GraphExecutor
+from docc.runtime.manifest import Bundle
 
 VOCABULARY, TOKENS = 150_000, 200
 CASES = [
@@ -35,7 +36,9 @@ def microseconds(work):
 
 with tempfile.TemporaryDirectory() as folder:
     extras = Extras(settings={"generator": {"max_length": TOKENS, "stop_tokens": []}})
-    llm = Generator(docc.pytorch.export(Lookup(), torch.tensor([[0]]), folder, extras=extras))
+    plain = docc.pytorch.export(Lookup(), torch.tensor([[0]]), folder)
+    write_folder(folder, Bundle.read(plain), GraphExecutor(plain).params, extras)
+    llm = Generator(folder)
 llm.threads = 1
 print(f"{1000 * llm.benchmark(number=TOKENS).min:6.0f} µs a token for the model alone")
 for case in CASES:

@@ -18,7 +18,10 @@ import docc.pytorch
 from docc.cli import main
 from docc.cli._text import Text
 from docc.errors import DoccWarning, OptionError
+from docc.exporter import write_folder
 from docc.pytorch.generation.text import generator_extras
+from docc.runtime import GraphExecutor
+from docc.runtime.manifest import Bundle
 
 TEMPLATE = """{{ bos_token }}
 {%- for message in messages %}
@@ -117,7 +120,9 @@ def folder(tokenizer, tmp_path_factory):
     ids, shapes = torch.tensor([[0, 0]]), ({1: torch.export.Dim("n")},)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DOCC_CACHE_DIR", str(home / "cache"))
-        return docc.pytorch.export(Reciter(SCRIPT), ids, home / "llm", None, shapes, extras=extras)
+        folder = docc.pytorch.export(Reciter(SCRIPT), ids, home / "llm", None, shapes)
+    write_folder(folder, Bundle.read(folder), GraphExecutor(folder).params, extras)
+    return folder
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ from docc.compiler import Options
 from docc.errors import FormatError, OptionError
 
 if TYPE_CHECKING:
-    from docc.exporter import Extras
     from docc.pytorch.exporting.tracing import Method
 
 
@@ -34,7 +33,6 @@ def export(
     quantize: str | None = None,
     calibration: Iterable[Any] | None = None,
     exclude: Sequence[str] = (),
-    extras: Extras | None = None,
 ) -> Path:
     """Compile `model` into the folder `path`, for `GraphExecutor`, C and C++.
 
@@ -48,25 +46,20 @@ def export(
 
     `quantize` is "bf16", "int8" or "int4", and leaves alone the modules that `exclude` names. With
     "int8", `calibration` gives samples of the inputs, which settle how activations are rounded.
-
-    `extras` are files and settings that the folder carries, such as a generator's tokenizer.
     """
     # Whoever only uses torch.compile does not wait for these, nor need safetensors.
     from docc import exporter
-    from docc.gpu import GpuTarget, Rounding
+    from docc.gpu import GpuTarget
     from docc.pytorch.exporting import precision
     from docc.pytorch.exporting.assembling import assemble
     from docc.pytorch.exporting.methods import trace_module
     from docc.pytorch.exporting.tracing import trace_program
 
-    names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
-    chosen, options = [plugins.find_target(name) for name in names], Options(math, tune, quantize)
-    rounding = Rounding(repeatable=torch.are_deterministic_algorithms_enabled())
-    chosen = [x.with_rounding(rounding) if isinstance(x, GpuTarget) else x for x in chosen]
+    chosen, options = targets_named(targets), Options(math, tune, quantize)
     precision.check_arguments(quantize, calibration, exclude)
     if calibration is not None and entries is not None:
         raise OptionError("calibration works for one method only, and so not with entries")
-    exporter.check_destination(path, extras.files if extras else ())
+    exporter.check_destination(path)
     with torch.no_grad():
         if entries is not None:
             if example_inputs is not None or kwargs:
@@ -88,8 +81,17 @@ def export(
     else:
         described, weights = exporter.round_weights(described, weights, options)
     bundle, _ = exporter.compile_bundle(described, chosen, options)
-    exporter.write_folder(path, bundle, weights, extras)
+    exporter.write_folder(path, bundle, weights)
     return Path(path)
+
+
+def targets_named(names: Sequence[str] | None) -> list[plugins.Target]:
+    from docc.gpu import GpuTarget, Rounding
+
+    names = ["openmp"] if names is None else [names] if isinstance(names, str) else names
+    rounding = Rounding(repeatable=torch.are_deterministic_algorithms_enabled())
+    found = map(plugins.find_target, names)
+    return [x.with_rounding(rounding) if isinstance(x, GpuTarget) else x for x in found]
 
 
 def export_file(file: Path, path: Path, targets: Sequence[str] | None, **options: Any) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from docc import plugins
 from docc.compiler import Options
 from docc.errors import OptionError
 
@@ -34,13 +33,12 @@ def export_generator(
     """
     # Whoever only uses torch.compile does not wait for these, nor need transformers.
     from docc import exporter
-    from docc.pytorch.exporting import precision
+    from docc.pytorch.exporting import precision, targets_named
     from docc.pytorch.generation.capturing import capture
     from docc.pytorch.generation.decoder import Decoder
     from docc.pytorch.generation.text import generator_extras
 
-    names = ["openmp"] if targets is None else [targets] if isinstance(targets, str) else targets
-    chosen, options = [plugins.find_target(name) for name in names], Options(quantize=quantize)
+    chosen, options = targets_named(targets), Options(quantize=quantize)
     precision.check_arguments(quantize, None, exclude)
     decoder = Decoder(hf_model, narrow_cache=quantize is not None)
     max_length = _checked_length(max_length, decoder.positions)
