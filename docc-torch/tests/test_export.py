@@ -16,15 +16,6 @@ from docc.errors import FormatError, InputError, OptionError, OutOfRangeError, U
 from docc.runtime import GraphExecutor
 
 
-class Forward(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def assert_matches(run, model, *inputs):
     expected = [x for x in torch.utils._pytree.tree_leaves(model(*inputs)) if x is not None]
     torch.testing.assert_close(run(*inputs), expected, rtol=1e-4, atol=1e-5)
@@ -75,8 +66,8 @@ def test_a_negated_view_is_not_read_as_its_memory(exported):
 
 
 @pytest.mark.parametrize("part", [slice(4, 14), slice(0, 20, 2)])
-def test_as_strided_of_an_example_that_lies_inside_a_larger_tensor(exported, part):
-    model = Forward(lambda x: x[1:].as_strided((3,), x.stride(), x[2:].storage_offset()) + 1)
+def test_as_strided_of_an_example_that_lies_inside_a_larger_tensor(as_module, exported, part):
+    model = as_module(lambda x: x[1:].as_strided((3,), x.stride(), x[2:].storage_offset()) + 1)
     x = torch.arange(20.0)[part]
     with pytest.raises(UnsupportedError, match=r"(?s)storage of 'x'.*clone"):
         exported(model, x)
@@ -132,8 +123,8 @@ def test_tied_weights_and_constants(exported):
     assert_matches(run, other, tokens)
 
 
-def test_derived_sizes_and_those_that_need_floats(exported):
-    model = Forward(lambda x: nn.functional.interpolate(x.view(1, 2, -1), scale_factor=1.5))
+def test_derived_sizes_and_those_that_need_floats(as_module, exported):
+    model = as_module(lambda x: nn.functional.interpolate(x.view(1, 2, -1), scale_factor=1.5))
     run = exported(model, torch.randn(8), dynamic_shapes=({0: 2 * Dim("half", min=2)},))
     assert run.input_shapes == [("2 * half",)]
     for length in (4, 6, 14):
@@ -143,8 +134,8 @@ def test_derived_sizes_and_those_that_need_floats(exported):
             run(torch.randn(length))
 
 
-def test_a_branch_in_a_saved_program_becomes_a_condition(exported, tmp_path):
-    model, x = Forward(lambda x: x + 1 if x.shape[0] % 3 == 1 else x - 1), torch.randn(4)
+def test_a_branch_in_a_saved_program_becomes_a_condition(as_module, exported, tmp_path):
+    model, x = as_module(lambda x: x + 1 if x.shape[0] % 3 == 1 else x - 1), torch.randn(4)
     program = torch.export.export(model, (x,), dynamic_shapes=({0: Dim.AUTO},))
     torch.export.save(program, tmp_path / "model.pt2")
     run = exported(torch.export.load(tmp_path / "model.pt2"), None)
@@ -161,8 +152,8 @@ def test_a_transformer_layer_with_dynamic_batch_and_length(exported):
         assert_matches(run, model, torch.randn(batch, length, 16))
 
 
-def test_half_precision_and_an_example_that_is_not_row_major(exported):
-    model = Forward(lambda x: x.permute(0, 2, 3, 1).view(-1, 3) * 2)
+def test_half_precision_and_an_example_that_is_not_row_major(as_module, exported):
+    model = as_module(lambda x: x.permute(0, 2, 3, 1).view(-1, 3) * 2)
     x = torch.randn(2, 3, 4, 5, dtype=torch.bfloat16)
     last = x.to(memory_format=torch.channels_last)
     run = exported(model, last)
@@ -170,8 +161,8 @@ def test_half_precision_and_an_example_that_is_not_row_major(exported):
     torch.testing.assert_close(run(x) + run(last), [model(last)] * 2, rtol=0, atol=0)
 
 
-def test_control_flow(exported):
-    model = Forward(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+def test_control_flow(as_module, exported):
+    model = as_module(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
     run = exported(model, torch.ones(3))
     assert_matches(run, model, torch.ones(3))
     assert_matches(run, model, -torch.ones(3))
@@ -180,23 +171,23 @@ def test_control_flow(exported):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (Forward(lambda x: torch.linalg.svd(x)[0].unique(dim=0)), "(?s)linalg_svd.*unique"),
-        (Forward(lambda x: x.add_(1) * 2), "changes its input 'x'"),
-        (Forward(lambda x: x.t()[0].zero_() + 1), "changes its input 'x'"),
+        (lambda x: torch.linalg.svd(x)[0].unique(dim=0), "(?s)linalg_svd.*unique"),
+        (lambda x: x.add_(1) * 2, "changes its input 'x'"),
+        (lambda x: x.t()[0].zero_() + 1, "changes its input 'x'"),
         (nn.BatchNorm1d(3), r"(?s)running statistics.*\.eval\(\)"),
         (nn.Dropout(), "dropout"),
     ],
 )
-def test_what_cannot_run_alone_is_refused_by_name(tmp_path, model, message):
+def test_what_cannot_run_alone_is_refused_by_name(as_module, tmp_path, model, message):
     with pytest.raises(UnsupportedError, match=message):
-        docc.pytorch.export(model, torch.randn(3, 3), tmp_path / "model")
+        docc.pytorch.export(as_module(model), torch.randn(3, 3), tmp_path / "model")
     assert not (tmp_path / "model").exists()
 
 
-def test_bad_arguments_are_refused_before_tracing(tmp_path):
+def test_bad_arguments_are_refused_before_tracing(as_module, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(FormatError, match="neither empty nor an exported model"):
-        docc.pytorch.export(Forward(None), torch.ones(1), tmp_path)
+        docc.pytorch.export(as_module(None), torch.ones(1), tmp_path)
     with pytest.raises(OptionError, match="not builtin_function"):
         docc.pytorch.export(torch.sin, torch.ones(1), tmp_path / "model")
 

@@ -19,15 +19,6 @@ from docc.errors import InputError
 SIZES = ({0: Dim("rows"), 1: Dim("columns")},)
 
 
-class Forward(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def refused_shapes(run, model):
     """Of four shapes, those that are refused. The others must be right."""
     refused = set()
@@ -68,38 +59,38 @@ ONE_ROW = {(1, 1), (1, 6)}
         (lambda x: x.t().contiguous().view(-1) * x.shape[0], set()),
     ],
 )
-def test_size_one_runs_unless_an_output_changes_its_rank(exported, function, refused):
+def test_size_one_runs_unless_an_output_changes_its_rank(as_module, exported, function, refused):
     # On zeros, most of these branches agree.
-    run = exported(Forward(function), torch.zeros(4, 3), dynamic_shapes=SIZES)
+    run = exported(as_module(function), torch.zeros(4, 3), dynamic_shapes=SIZES)
     assert refused_shapes(run, function) == refused
 
 
-def test_questions_about_layout_leave_the_size_one_alone(exported):
+def test_questions_about_layout_leave_the_size_one_alone(as_module, exported):
     def function(x):
         image = x[:, None, None, :1].expand(-1, 4, 4, 3).contiguous().permute(0, 3, 1, 2)
         return torch.conv2d(image, torch.ones(2, 3, 2, 2)).sum() + x[:1].expand_as(x).t().flatten()
 
-    run = exported(Forward(function), torch.zeros(4, 3), dynamic_shapes=[[Dim.DYNAMIC] * 2])
+    run = exported(as_module(function), torch.zeros(4, 3), dynamic_shapes=[[Dim.DYNAMIC] * 2])
     assert not refused_shapes(run, function)
 
 
-def test_size_one_with_control_flow(exported):
+def test_size_one_with_control_flow(as_module, exported):
     def function(x):
         x = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
         return torch.cond(x.shape[0] > 3, torch.neg, torch.exp, (x,))
 
-    run = exported(Forward(function), torch.zeros(4, 3), dynamic_shapes=({0: Dim("rows")},))
+    run = exported(as_module(function), torch.zeros(4, 3), dynamic_shapes=({0: Dim("rows")},))
     for x in (torch.ones(1, 3), -torch.ones(1, 3), torch.ones(5, 3)):
         torch.testing.assert_close(run(x), [function(x)])
 
 
-def test_a_decomposition_with_a_case_for_size_one(exported):
+def test_a_decomposition_with_a_case_for_size_one(as_module, exported):
     with torch.library._scoped_library("fidelity", "FRAGMENT") as library:
         library.define("scale(Tensor x) -> Tensor")
         library.impl(
             "scale", lambda x: x * (2 if x.shape[0] == 1 else 3), "CompositeImplicitAutograd"
         )
-        model = Forward(torch.ops.fidelity.scale)
+        model = as_module(torch.ops.fidelity.scale)
         run = exported(model, torch.zeros(4, 3), dynamic_shapes=SIZES)
         assert not refused_shapes(run, model)
 
@@ -111,8 +102,8 @@ def saved(model, example, shapes, tmp_path):
 
 
 @pytest.mark.parametrize("dimension", [Dim("rows"), Dim.DYNAMIC])
-def test_a_program_that_assumed_two_refuses_one(exported, tmp_path, caplog, dimension):
-    model = nn.Sequential(nn.ReLU(), Forward(lambda x: x * 2 if x.shape[0] == 1 else x))
+def test_a_program_that_assumed_two_refuses_one(as_module, exported, tmp_path, caplog, dimension):
+    model = nn.Sequential(nn.ReLU(), as_module(lambda x: x * 2 if x.shape[0] == 1 else x))
     run = exported(saved(model, torch.randn(4, 6), ({0: dimension},), tmp_path), None)
     assert "refuses the size 1" in caplog.text
     with pytest.raises(InputError, match="!= 1"):
@@ -120,8 +111,8 @@ def test_a_program_that_assumed_two_refuses_one(exported, tmp_path, caplog, dime
     torch.testing.assert_close(run(torch.ones(2, 6)), [torch.ones(2, 6)])
 
 
-def test_a_program_that_did_not_assume_two_takes_one(exported, tmp_path):
-    model = Forward(lambda x: x.softmax(0) + x.mean(1, keepdim=True))
+def test_a_program_that_did_not_assume_two_takes_one(as_module, exported, tmp_path):
+    model = as_module(lambda x: x.softmax(0) + x.mean(1, keepdim=True))
     with shape_config.patch(backed_size_oblivious=True):
         loaded = saved(model, torch.randn(1, 3), SIZES, tmp_path)
         fresh = torch.export.export(model, (torch.randn(4, 3),), dynamic_shapes=SIZES)
@@ -212,8 +203,8 @@ class Step:
 torch.export.register_dataclass(Step, serialized_type_name="tests.Step")
 
 
-def test_objects_that_are_registered_with_pytree(exported):
-    model = Forward(lambda x: Step(sum(x.parts), Memory([*x.parts, x.parts[0] * 2])))
+def test_objects_that_are_registered_with_pytree(as_module, exported):
+    model = as_module(lambda x: Step(sum(x.parts), Memory([*x.parts, x.parts[0] * 2])))
     a, b = torch.randn(3), torch.randn(3)
     rows = {0: Dim("rows")}
     run = exported(model, (Memory([a, b]),), dynamic_shapes=([rows, rows],))

@@ -4,35 +4,15 @@ import itertools
 
 import pytest
 import torch
-from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
-
-import docc.pytorch
-from docc.runtime import GraphExecutor
 
 SHAPES = ({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)
 SIZES = (50, 70), (81, 41), (32, 32), (24, 203), (7, 5), (400, 333)
 
 
-class Forward(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def photo(*size, dtype=torch.uint8):
     return torch.randint(256, (1, 3, *size)).to(dtype)
-
-
-def exported(function, example, folder):
-    model = Forward(function)
-    run = GraphExecutor(docc.pytorch.export(model, example, folder / "m", dynamic_shapes=SHAPES))
-    run.set_output_type("torch")
-    return run
 
 
 def resized(x):
@@ -44,8 +24,8 @@ def resized(x):
     ]
 
 
-def test_bytes_are_resized_to_the_bit(tmp_path):
-    run = exported(resized, photo(50, 70), tmp_path)
+def test_bytes_are_resized_to_the_bit(as_module, exported):
+    run = exported(as_module(resized), photo(50, 70), dynamic_shapes=SHAPES)
     for size in SIZES:
         x = photo(*size)
         torch.testing.assert_close(run(x), resized(x), rtol=0, atol=0)
@@ -59,8 +39,8 @@ def test_bytes_at_a_fixed_size_and_by_a_factor(compiled):
     compiled(function).check(photo(40, 30), rtol=0, atol=0)
 
 
-def test_antialiasing_at_any_size(tmp_path):
-    run = exported(resized, torch.rand(1, 3, 50, 70), tmp_path)
+def test_antialiasing_at_any_size(as_module, exported):
+    run = exported(as_module(resized), torch.rand(1, 3, 50, 70), dynamic_shapes=SHAPES)
     for size in SIZES:
         x = torch.rand(1, 3, *size)
         x[0, 0, 3, 3] = torch.nan
@@ -76,14 +56,14 @@ def by_a_float(height, width, short):
 
 
 @pytest.mark.parametrize("scaled", [by_integers, by_a_float])
-def test_the_short_side_is_scaled_before_a_centre_crop(tmp_path, scaled):
+def test_the_short_side_is_scaled_before_a_centre_crop(as_module, exported, scaled):
     def prepare(x):
         height, width = scaled(*x.shape[2:], torch.sym_min(*x.shape[2:]))
         x = F.interpolate(x, (height, width), mode="bilinear", antialias=True)
         top, left = (height - 24) // 2, (width - 24) // 2
         return x[:, :, top : top + 24].narrow(3, left, 24) / 255
 
-    run = exported(prepare, photo(50, 70), tmp_path)
+    run = exported(as_module(prepare), photo(50, 70), dynamic_shapes=SHAPES)
     for size in SIZES:
         x = photo(*size)
         torch.testing.assert_close(run(x), [prepare(x)])
