@@ -281,6 +281,7 @@ def build(name):
             parameter.uniform_(-0.3, 0.3)
         else:
             parameter.uniform_(0.5, 1.5)
+    case.model.train().eval()  # Some layers have cached what they made of the old weights.
     # With a momentum of one, a batch norm takes over the statistics of the data that it sees.
     norms = [x for x in case.model.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm)]
     for norm in norms:
