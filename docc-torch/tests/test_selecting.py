@@ -123,8 +123,9 @@ def test_a_count_of_one_does_not_pass_a_squeeze_unnoticed(tmp_path):
 
 
 def test_a_size_without_a_limit_is_refused(tmp_path):
-    model = Forward(lambda x: torch.ones(x.sum().long().item()))
-    with pytest.raises(UnsupportedError, match=r"how large it can be.*torch._check"):
+    model = nn.Sequential(Forward(lambda x: torch.ones(x.sum().long().item()).exp() + 1))
+    message = rf"1 reason:\n.*how large it can be\n +in '0' at {__file__}:\d+\n.*torch._check"
+    with pytest.raises(UnsupportedError, match=message):
         docc.pytorch.export(model, (torch.ones(3),), tmp_path)
 
 

@@ -26,6 +26,9 @@ from docc.sdfg.symbolic import (
 )
 from docc.sdfg.terms import free
 
+UNLIMITED = "a size depends on data, and nothing says how large it can be"
+STATE_A_LIMIT = "State that in the model, as in torch._check(n <= 100)."
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Measured(Symbol):
@@ -40,10 +43,7 @@ def depends_on_data(*sizes: object) -> bool:
 def upper_bound(size: Size) -> Size:
     """A size that is known before the call, and is never less."""
     if (found := _bound(size, upper=True)) is None:
-        raise UnsupportedError(
-            "a size depends on data, and nothing says how large it can be. State that in the "
-            "model, as in torch._check(n <= 100)."
-        )
+        raise UnsupportedError(f"{UNLIMITED}. {STATE_A_LIMIT}")
     return found
 
 

@@ -17,8 +17,10 @@ from docc.errors import UnsupportedError
 from docc.pytorch.capture.compiled_modules import inner_name
 from docc.pytorch.capture.places import place_of
 from docc.pytorch.lowerings.selecting import GROUPED_PRODUCTS
+from docc.pytorch.translate.layouts import storage_of
 from docc.pytorch.translate.measuring import used_as_size
 from docc.pytorch.translate.scope import fake, is_complex, operator_name
+from docc.sdfg.measured import STATE_A_LIMIT, UNLIMITED
 
 _MOST_MODULES = 3
 
@@ -62,9 +64,11 @@ def of_operators(reasons: Mapping[fx.Node, str]) -> Iterator[Obstacle]:
     """An operator that only takes what docc cannot hold is left out for the one that makes it."""
     causes = {node: why for node, why in reasons.items() if not _follows(node, reasons)}
     for node, reason in (causes or reasons).items():
-        yield Obstacle(
-            f"{operator_name(node)} needs PyTorch: {reason}", _advice(node, reason), node
-        )
+        name = operator_name(node)
+        if reason == f"{UNLIMITED}. {STATE_A_LIMIT}":
+            yield Obstacle(f"in {name}, {UNLIMITED}", STATE_A_LIMIT, node)
+        else:
+            yield Obstacle(f"{name} needs PyTorch: {reason}", _advice(node, reason), node)
 
 
 def of_measures(aten: fx.GraphModule, target: str) -> Iterator[Obstacle]:

@@ -34,6 +34,7 @@ from docc.pytorch.translate.sizes import Sizes
 from docc.pytorch.translate.transfers import download
 from docc.sdfg import SDFG, Container, Extern, Field, Graph, Origin, Role, Shape
 from docc.sdfg.dtypes import boolean, int64
+from docc.sdfg.measured import upper_bound
 from docc.sdfg.scalar import TRUE, Expr, const
 from docc.sdfg.symbolic import Sym, evaluate
 
@@ -139,7 +140,10 @@ class Scope:
             raise UnsupportedError(f"docc has no {value.layout}")
         if value._is_zerotensor():
             raise UnsupportedError("an operand has no memory")
-        return Result(DTYPES[value.dtype], self.sizes.shape(value.shape))
+        shape = self.sizes.shape(value.shape)
+        for extent in shape:
+            upper_bound(extent)  # Planning memory would raise this too, but knows no source line.
+        return Result(DTYPES[value.dtype], shape)
 
     def tensor(self, field: Field, value: torch.Tensor) -> ops.Tensor:
         """`field`, with the place in memory that it has in eager mode."""
