@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 
 from docc.errors import OptionError
 from docc.pytorch.capture.compiled_modules import as_module
@@ -38,7 +39,8 @@ def trace_module(
         return standalone and assemble({name: [path]})
 
     declared = Declared.of(module, inputs, kwargs, dynamic_shapes)
-    with watching_attributes(module) as assigned:
+    # Tracing changes PyTorch's tables and functions for a while, so threads take turns at it.
+    with compile_lock, watching_attributes(module) as assigned:
         paths = unless_it_seeds(partial(trace_paths, module, declared, decompose, check))
     for path in paths:
         if assigned and not path.obstacles:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -76,6 +77,18 @@ def _length(x: Any) -> Any:
 _STAND_INS = {"int": _KeepsSizes("int", (int,), {}), "len": _length}
 
 
+class _PrivateName(str):
+    """A global that only the thread which made it finds. For others `int` must stay `int`."""
+
+    def __init__(self, _: str) -> None:
+        self._thread = threading.get_ident()
+
+    def __eq__(self, other: object) -> bool:
+        return threading.get_ident() == self._thread and str.__eq__(self, other)
+
+    __hash__ = str.__hash__
+
+
 @contextmanager
 def symbolic_builtins(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
     """In these modules `len(x)` and `int(256 * long / short)` stay formulas, as under Dynamo.
@@ -84,7 +97,7 @@ def symbolic_builtins(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
     """
     shadowed = [(names, key) for names in namespaces for key in _STAND_INS if key not in names]
     for names, key in shadowed:
-        names[key] = _STAND_INS[key]
+        names[_PrivateName(key)] = _STAND_INS[key]
     try:
         yield
     finally:

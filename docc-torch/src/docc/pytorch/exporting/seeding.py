@@ -12,7 +12,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
+import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -65,17 +67,30 @@ def seeded(method: Traced, generator: Source) -> Traced:
 
 def unless_it_seeds(trace: Callable[[], list[Method]]) -> list[Method]:
     """A graph shows neither `manual_seed` nor `fork_rng`, after which numbers come again."""
-    real, uses = torch.default_generator, []
+    real, uses, tracer = torch.default_generator, [], threading.get_ident()
+    others = vars(torch)["__getattr__"]
 
     class Watched(torch.Generator):
         def __getattribute__(self, name: str) -> Any:
-            uses.append(name == "manual_seed" or (name == "set_state" and _model_is_calling()))
+            if threading.get_ident() == tracer:
+                uses.append(name == "manual_seed" or (name == "set_state" and _model_is_calling()))
             return getattr(real, name)
 
+    def attribute(name: str) -> Any:
+        """Other threads may draw from the generator, so they must get the real one."""
+        if name != "default_generator":
+            return others(name)
+        return watched if threading.get_ident() == tracer else real
+
     with (
-        patch.object(torch, "default_generator", Watched()) as watched,
-        patch.object(torch.random, "default_generator", watched),
+        patch.object(torch.random, "default_generator", Watched()) as watched,
+        patch.object(torch, "__getattr__", attribute),
+        patch.object(torch, "default_generator", real),  # Puts it back.
+        warnings.catch_warnings(),
     ):
+        del torch.default_generator
+        # PyTorch reads its own deprecated attributes, and mutes that only for its own modules.
+        warnings.filterwarnings("ignore", ".* is deprecated", module=__name__)
         paths = trace()
     what = "the model seeds PyTorch's generator or sets it back, which tracing does not record"
     advice = "Draw these numbers once, into a buffer. Or seed the session."

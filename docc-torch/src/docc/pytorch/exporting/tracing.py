@@ -15,6 +15,7 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch._dynamo.convert_frame import compile_lock
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from torch._functorch.aot_autograd import aot_export_module
 from torch.export import ExportedProgram
@@ -85,7 +86,7 @@ class Method(Traced):
 
 def trace_program(program: ExportedProgram) -> Method:
     """For one whose module is not at hand, and which so has one path."""
-    with size_oblivious():
+    with compile_lock, size_oblivious():
         sizes = DynamicSizes.of(program)
         method = trace_method(program, sizes, None)
         facts = [*guards.of_model(program, sizes), *method.conditions]

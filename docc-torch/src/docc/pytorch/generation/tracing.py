@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
 from torch._export.utils import _compiling_state_context
 from torch._ops import OpOverload
 from torch.export._trace import _ignore_backend_decomps
@@ -56,7 +57,7 @@ def trace_decoder(decoder: Decoder, max_length: int) -> Traced:
         with _compiling_state_context(), GuardedSlices():
             return torch.func.functional_call(decoder, named, (ids, *rest[: len(cache)]))
 
-    with size_oblivious():
+    with compile_lock, size_oblivious():
         with sizes.mode:
             fakes = [sizes.fake(ids).new_empty(1, tokens)]
             fakes += [sizes.fake(x).new_empty(past, *x.shape[1:]) for x in cache]

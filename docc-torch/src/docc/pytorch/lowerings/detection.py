@@ -2,7 +2,7 @@
 
 That number depends on data, so `torch.export` cannot follow them. Each function here stands in for
 one of torchvision's while a model is traced. It runs among that module's globals, so it uses none
-but `torch`.
+but `torch`. Other threads get it too, so it must also be right in eager mode.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> An
 
 def _decode(self: Any, rel_codes: Any, boxes: Any) -> Any:
     anchors = torch.cat(boxes)
+    if isinstance(anchors.shape[0], int) and not anchors.shape[0]:
+        return self.decode_single(rel_codes, anchors)
     if isinstance(anchors.shape[0], int) or rel_codes.ndim != 2:
         rel_codes = rel_codes.reshape(anchors.shape[0], -1)
     return self.decode_single(rel_codes, anchors).unflatten(1, (-1, 4))

@@ -6,6 +6,7 @@ data, so a model may do with its `data` what it likes. A recurrent layer runs on
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -81,13 +82,6 @@ class _Functions:
         return padded.transpose(0, 1) if batch_first else padded, packing.lengths.clone()
 
 
-def _taking_packed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def either(self: Any, input: Any, hx: Any = None) -> Any:
-        return (_packed if isinstance(input, rnn.PackedSequence) else forward)(self, input, hx)
-
-    return either
-
-
 def _packed(layers: Any, sequence: rnn.PackedSequence, first: Any) -> Any:
     packing, is_lstm = _Packing.of(sequence.batch_sizes), layers.mode == "LSTM"
     layers._update_flat_weights()
@@ -116,8 +110,22 @@ def _packed(layers: Any, sequence: rnn.PackedSequence, first: Any) -> Any:
 
 @contextmanager
 def traceable_packing() -> Iterator[None]:
+    """Other threads go on with PyTorch's own."""
+    tracer = threading.get_ident()
+
+    class Either:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(_Functions if threading.get_ident() == tracer else torch._VF, name)
+
+    def taking_packed(forward: Callable[..., Any]) -> Callable[..., Any]:
+        def either(self: Any, input: Any, hx: Any = None) -> Any:
+            is_ours = isinstance(input, rnn.PackedSequence) and threading.get_ident() == tracer
+            return (_packed if is_ours else forward)(self, input, hx)
+
+        return either
+
     with ExitStack() as patches:
-        patches.enter_context(patch.object(rnn, "_VF", _Functions))
+        patches.enter_context(patch.object(rnn, "_VF", Either()))
         for kind in (nn.LSTM, nn.GRU, nn.RNN):
-            patches.enter_context(patch.object(kind, "forward", _taking_packed(kind.forward)))
+            patches.enter_context(patch.object(kind, "forward", taking_packed(kind.forward)))
         yield
