@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 
 import pytest
 import torch
@@ -163,3 +164,28 @@ def test_a_write_shows_where_reshape_gives_a_view(as_module, exported, example):
     run = exported(as_module(edited), torch.ones(example), dynamic_shapes=shapes)
     for x in map(torch.randn, [(1, 4), (1, 7), (3, 4), (3, 7)]):
         torch.testing.assert_close(run(x), [edited(x)])
+
+
+@pytest.mark.parametrize("window", [(3, 2), (3,)])
+def test_the_batch_may_be_a_convolutions_groups(as_module, exported, window):
+    convolve = torch.conv2d if len(window) == 2 else torch.conv1d
+
+    def own_filters(x):
+        count, image = x.shape[0], x.shape[2:]
+        filters = x.flatten(1)[:, : 12 * math.prod(window)].reshape(count * 6, 2, *window)
+        biases = filters.flatten(1).sum(1)
+        return convolve(x.reshape(1, count * 4, *image), filters, biases, 2, 1, 2, count * 2)
+
+    shape = 4, *(11, 6)[: len(window)]
+    run = exported(
+        as_module(own_filters), torch.ones(2, *shape), dynamic_shapes=({0: Dim.DYNAMIC},)
+    )
+    for count in (1, 2, 5):
+        x = torch.randn(count, *shape)
+        torch.testing.assert_close(run(x), [own_filters(x)])
+
+
+def test_a_path_for_one_does_not_hide_that_a_size_is_fixed(as_module, exported, caplog):
+    model = as_module(lambda x: torch.conv1d(x, torch.ones(1, 1, 2), stride=x.shape[0]))
+    exported(model, torch.ones(3, 1, 9), dynamic_shapes=({0: Dim.DYNAMIC},))
+    assert "one value: x.shape[0] = 3." in caplog.text

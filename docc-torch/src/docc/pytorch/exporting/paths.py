@@ -8,6 +8,7 @@ the sizes 0 and 1 are proven, about which tracing assumes without asking.
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -85,15 +86,23 @@ def _zeros(trial: Trial) -> set[sympy.Symbol]:
 
 
 def _needed(paths: Sequence[_Path]) -> Sizes:
-    """The sizes and formulas that have one value on all paths, though they need not."""
-    first = paths[0].trial
+    """The sizes and formulas that have one value on all paths, though they need not.
+
+    A path for 0 or 1 does not make a size vary.
+    """
+    first, regions = paths[0].trial, [path.conditions() for path in paths]
+
+    def is_everywhere(fact: sympy.Basic) -> bool:
+        pairs = zip(paths, regions, strict=True)
+        usual = [x for path, x in pairs if all(path.trial.point[s] > 1 for s in fact.free_symbols)]
+        return all(fact in region for region in usual or regions)
+
     return {
         fact.lhs: fact.rhs
-        for fact in paths[0].conditions()
+        for fact in dict.fromkeys(itertools.chain(*regions))
         if isinstance(fact, sympy.Eq) and fact.rhs.is_number
         if not isinstance(fact.lhs, Mod | PythonMod)
-        if all(fact in path.conditions() for path in paths[1:])
-        if find_sizes(first.declared, ~fact, (), (), first.point)
+        if is_everywhere(fact) and find_sizes(first.declared, ~fact, (), regions, first.point)
     }
 
 

@@ -40,6 +40,7 @@ from docc.pytorch.exporting.sources import (
 )
 from docc.pytorch.lowerings import DTYPES, counts_from_zero, decompositions, whole_operators
 from docc.pytorch.lowerings.composites import checks_as_assertions
+from docc.pytorch.lowerings.decomposition import in_any_number_of_groups
 from docc.pytorch.translate.layouts import is_dense, memory_order
 from docc.pytorch.translate.scalars import dtype_of
 from docc.pytorch.translate.scope import fake
@@ -267,6 +268,7 @@ def functional_graph(
         def forward(self, *given: Any) -> Any:
             return function(*given)
 
+    table = decompositions() | {torch.ops.aten.convolution.default: in_any_number_of_groups}
     # Choosing among PyTorch's own kernels would guard on sizes, as on a batch below 16.
     with (
         sizes.mode,
@@ -276,7 +278,7 @@ def functional_graph(
         _ignore_backend_decomps(),
     ):
         aten, signature = aot_export_module(
-            Flat(), [*fakes, *sizes.values], trace_joint=False, decompositions=decompositions()
+            Flat(), [*fakes, *sizes.values], trace_joint=False, decompositions=table
         )
     assert isinstance(aten, fx.GraphModule)
     changed = map(signature.user_inputs.index, signature.user_inputs_to_mutate.values())

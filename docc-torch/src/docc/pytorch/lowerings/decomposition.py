@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from docc.errors import UnsupportedError
@@ -56,3 +57,21 @@ def _settle_geometry(x: object, weight: object, bias: object, *geometry: object)
     if not any(isinstance(step, torch.SymInt) for step in tree_leaves(geometry)):
         return NotImplemented
     return aten.convolution.default(x, weight, bias, *tree_map_only(torch.SymInt, int, geometry))
+
+
+def in_any_number_of_groups(x: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
+    """For an export, which cannot compile again: groups that vary are the batch of a product."""
+    *_, transposed, _, groups = geometry
+    if transposed or is_concrete_int(groups):
+        return _settle_geometry(x, weight, bias, *geometry)
+    window, count = weight.shape[2:], x.ndim - 2
+    stride, padding, dilation = (steps * (count // len(steps)) for steps in geometry[:3])
+    x = torch.constant_pad_nd(x, [side for n in reversed(padding) for side in (n, n)])
+    for dim, (taps, step, gap) in enumerate(zip(window, stride, dilation, strict=True), 2):
+        x = x.unfold(dim, gap * (taps - 1) + 1, step)[..., ::gap]
+    image = x.shape[2 : 2 + count]
+    taps = x.flatten(2 + count).flatten(2, 1 + count).transpose(2, 3)
+    columns = taps.unflatten(1, (groups, weight.shape[1])).flatten(2, 3)
+    rows = weight.flatten(1).unflatten(0, (groups, weight.shape[0] // groups))
+    y = (rows @ columns).flatten(1, 2)
+    return (y if bias is None else y + bias[:, None]).unflatten(2, image)
