@@ -1,6 +1,7 @@
 """Every declared size runs, whichever way the model branches on it."""
 
 import inspect
+import io
 import json
 import math
 
@@ -153,17 +154,110 @@ def doubled_if_short(x):
     return x * 2 if x.shape[0] < 4 else x
 
 
-@pytest.mark.parametrize("example", [(3, 6), (1, 6)])
-def test_a_write_shows_where_reshape_gives_a_view(as_module, exported, example):
-    def edited(x):
-        y = x * 2
-        y[:, :4].reshape(-1).add_(1)
-        return y
+def added_to(x):
+    y = x * 2
+    y[:, :4].reshape(-1).add_(1)
+    return y
 
+
+def every_other(x):
+    y = x * 2
+    y[:, ::2].flatten().add_(1)
+    return y
+
+
+def sorted_into(x):
+    y = x * 2
+    part = y[:, :4].reshape(-1)
+    torch.sort(part + 1, out=(part, torch.empty_like(part, dtype=torch.int64)))
+    return y
+
+
+def edited_in_wrappers(x):
+    y = x * 2
+    with torch.enable_grad():
+        part = y[:, :4].reshape(-1)
+    with torch.autocast("cpu", enabled=False):
+        part.add_(1)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("edited", "example"),
+    [
+        (added_to, (3, 6)),
+        (added_to, (1, 6)),
+        (every_other, (3, 6)),
+        (sorted_into, (3, 6)),
+        (edited_in_wrappers, (3, 6)),
+    ],
+)
+def test_a_write_shows_where_reshape_gives_a_view(as_module, exported, edited, example):
     shapes = ({0: Dim("rows", max=9), 1: Dim("columns", min=4, max=9)},)
     run = exported(as_module(edited), torch.ones(example), dynamic_shapes=shapes)
     for x in map(torch.randn, [(1, 4), (1, 7), (3, 4), (3, 7)]):
         torch.testing.assert_close(run(x), [edited(x)])
+
+
+def test_so_does_a_write_to_a_list(as_module):
+    def edited(x):
+        y = x * 2
+        torch._foreach_add_([x * 3, y.t().flatten()], 1)
+        return y
+
+    fast = docc.pytorch.compile(as_module(edited), torch.ones(3, 6), ({0: Dim("rows", max=9)},))
+    for x in map(torch.randn, [(1, 6), (4, 6)]):
+        torch.testing.assert_close(fast(x), edited(x))
+
+
+def test_and_one_to_a_buffer_that_only_the_next_call_reads(exported):
+    class Marker(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.marks = nn.Buffer(torch.zeros(10, 6))
+
+        def forward(self, x):
+            before = self.marks.sum()
+            self.marks[: x.shape[0], :4].reshape(-1).add_(1)
+            return before + x
+
+    run = exported(model := Marker(), torch.ones(3), dynamic_shapes=({0: Dim("rows", max=9)},))
+    for x in map(torch.randn, (3, 1, 2)):
+        torch.testing.assert_close(run(x), [model(x)])
+
+
+@pytest.mark.parametrize(("is_oblivious", "is_saved"), [(True, False), (False, True)])
+def test_a_program_takes_only_the_sizes_that_copy_or_view_as_its_example(
+    as_module, exported, caplog, is_oblivious, is_saved
+):
+    example, shapes = torch.ones(3, 7 if is_oblivious else 6), ({0: Dim.AUTO, 1: Dim.AUTO},)
+    with torch.fx.experimental._config.patch(backed_size_oblivious=is_oblivious):
+        program = torch.export.export(as_module(every_other), (example,), dynamic_shapes=shapes)
+    if is_saved:
+        torch.export.save(program, file := io.BytesIO())
+        program = torch.export.load(file)
+    run, x = exported(program, None), torch.randn(5, example.shape[1] + 2)
+    assert "only at the sizes where that gives a view" in caplog.text
+    torch.testing.assert_close(run(x), [every_other(x)])
+    for other in (x[:1], x[:, 1:]):
+        with pytest.raises(InputError):
+            run(other.contiguous())
+
+
+def test_a_view_that_data_decides_is_refused(as_module, exported):
+    def edited(x):
+        y = x[x[:, 0] > 0]
+        y.t().flatten().add_(1)
+        return y
+
+    with pytest.raises(UnsupportedError, match=r"data decides whether aten.flatten.*\n +at "):
+        exported(as_module(edited), torch.ones(3, 6))
+
+
+def test_tensors_under_vmap_have_no_storage_to_look_at(as_module, exported):
+    function = torch.vmap(lambda row: row.reshape(2, -1).sum(0).sin())
+    run = exported(as_module(function), torch.ones(3, 6), dynamic_shapes=({0: Dim.AUTO},))
+    torch.testing.assert_close(run(x := torch.randn(5, 6)), [function(x)])
 
 
 @pytest.mark.parametrize("window", [(3, 2), (3,)])

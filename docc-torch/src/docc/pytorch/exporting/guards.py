@@ -12,12 +12,14 @@ from docc.pytorch.exporting.sizes import DynamicSizes
 from docc.pytorch.exporting.sources import graph_arguments, inputs_of, user_positions
 
 
-def of_operators(program: ExportedProgram, sizes: DynamicSizes) -> list[sympy.Basic]:
+def of_operators(
+    program: ExportedProgram, sizes: DynamicSizes, layouts_matter: bool
+) -> list[sympy.Basic]:
     """What decomposing the program has assumed."""
     # PyTorch's C++ asks whether a size is 1 to lay out nearly every result, which changes no
     # value. Its decompositions in Python may have a case of their own there, and so has `squeeze`.
-    branches = sizes.branches()
-    guards = [g for g in sizes.conditions() if g in branches or not size_one.only_excludes_one(g)]
+    kept = sizes.conditions() if layouts_matter else sizes.branches()
+    guards = [g for g in sizes.conditions() if g in kept or not size_one.only_excludes_one(g)]
     return [*guards, *size_one.unsqueezed(program, sizes)]
 
 

@@ -90,6 +90,17 @@ def _measures(node: fx.Node) -> bool:
     return used_as_size(node) or not isinstance(fake(node), torch.SymInt | torch.SymBool)
 
 
+def of_copies(doubtful: Iterable[fx.Node]) -> Iterator[Obstacle]:
+    """No condition on the inputs' shapes can settle one whose size depends on data."""
+    for node in doubtful:
+        if _depends_on_data(node) and storage_of(fake(node)) != storage_of(fake(node.args[0])):
+            yield Obstacle(
+                f"data decides whether {node.target} gives a view, through which a write shows",
+                "Use .view(), or .clone() the result.",
+                node,
+            )
+
+
 def of_complex_outputs(aten: fx.GraphModule, names: Sequence[str]) -> Iterator[Obstacle]:
     results = tree_leaves(aten.graph.output_node().args)
     for name, node in zip(names, results[len(results) - len(names) :], strict=True):

@@ -6,6 +6,7 @@ the importer with the same operators.
 
 from __future__ import annotations
 
+import logging
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,8 @@ from docc.errors import UnsupportedError
 from docc.pytorch.capture.compiled_modules import inner_name
 from docc.pytorch.capture.overlap import share_memory
 from docc.pytorch.exporting import guards
-from docc.pytorch.exporting.obstacles import Obstacle, refuse
+from docc.pytorch.exporting.copies import doubtful_copies
+from docc.pytorch.exporting.obstacles import Obstacle, of_copies, refuse
 from docc.pytorch.exporting.size_one import size_oblivious
 from docc.pytorch.exporting.sizes import DynamicSizes, solved, warn_of_fixed_sizes
 from docc.pytorch.exporting.slices import GuardedSlices
@@ -98,6 +100,13 @@ def trace_program(program: ExportedProgram) -> Method:
             if isinstance(fact, sympy.Eq) and fact.lhs.is_Symbol and fact.rhs.is_Integer
         ]
     )
+    if copies := doubtful_copies(program):
+        logging.getLogger("docc").warning(
+            "docc: a write shows through %s only at the sizes where that gives a view. This export "
+            "refuses those that are laid out otherwise than its example. Give docc.pytorch.export "
+            "the module itself, or .clone() the result.",
+            copies[0].target,
+        )
     return replace(method, conditions=facts)
 
 
@@ -118,7 +127,10 @@ def trace_method(
         refuse(obstacles)
     obstacles += _reads_of_storage(program, sources)
     handed_back = _handed_back(program, inputs) if module is None else []
-    with size_oblivious():
+    copies = doubtful_copies(program)
+    obstacles += of_copies(copies)
+    # Only guards tell at which sizes such a copy is one.
+    with size_oblivious(not copies):
         fakes = [sizes.fake(x.example) for x in inputs]
         fakes += [
             sizes.fake(x.example, x.example.stride() if keeps_strides else None) for x in weights
@@ -128,7 +140,7 @@ def trace_method(
             program, [sources[position] for position in changed], weights
         )
         asserted = list(take_size_assertions(aten, sizes))
-        facts = [*guards.of_operators(program, sizes), *asserted]
+        facts = [*guards.of_operators(program, sizes, bool(copies)), *asserted]
     positions = [position - len(inputs) for position in changed if position >= len(inputs)]
     paths = zip(leaf_paths(program.call_spec.out_spec), results, strict=True)
     kinds = [(_output_name(path), kind) for path, kind in paths if kind is not type(None)]

@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._sympy.numbers import int_oo
 
 from docc.errors import UnsupportedError
-from docc.pytorch.exporting.copies import relies_on_a_copy
+from docc.pytorch.exporting.copies import doubtful_copies
 from docc.pytorch.exporting.declared import Declared, Point, tensors_of
 from docc.pytorch.exporting.listing import listing
 from docc.pytorch.exporting.obstacles import of_branch_on_data, refuse
@@ -107,7 +107,7 @@ class Trial:
 
     def computes_like(self, other: Trial, sizes: Mapping[sympy.Symbol, Any]) -> bool:
         """Whether both have the same operators, given these values for the declared sizes."""
-        if relies_on_a_copy(self.program) or relies_on_a_copy(other.program):
+        if doubtful_copies(self.program) or doubtful_copies(other.program):
             return False
         with suppress(ArithmeticError):  # One may divide by a size that is 0 in the other.
             ours, theirs = (
@@ -190,7 +190,7 @@ class Tracer:
                 examples = declared.examples_at(point)
                 shapes = declared.dynamic_shapes if as_declared else _automatic(declared, examples)
                 outcome = torch.export.export(self.model, *examples, dynamic_shapes=shapes)
-                if is_oblivious and relies_on_a_copy(outcome):
+                if is_oblivious and doubtful_copies(outcome):
                     raise UnsupportedError("a copy that is written to may be a view at some sizes")
                 # A GraphModule is traced without its hooks.
                 seen = seen or [n for x in inputs_of(outcome) for n in x.example.shape]
