@@ -43,6 +43,14 @@ def test_any_length_and_batch(make, tmp_path, monkeypatch):
     torch.testing.assert_close(run(x), tree_leaves(other(x)))
 
 
+@pytest.mark.parametrize("length", [Dim("length", min=2, max=500), Dim.AUTO])
+def test_an_lstm_whose_length_alone_varies(length, tmp_path):
+    model = nn.LSTM(6, 10, batch_first=True)
+    run = exported(model, torch.randn(1, 5, 6), ({1: length},), tmp_path)
+    for x in torch.randn(1, 44, 6).split([4, 9, 31], 1):
+        torch.testing.assert_close(run(x), tree_leaves(model(x)))
+
+
 class Stream(nn.Module):
     """Keeps its state between calls, and has no batch."""
 
