@@ -134,6 +134,34 @@ def test_packed_weights_are_freed_with_the_model(compiled, buffers):
     function.check(network(), image())
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_weight_that_moves_leaves_no_packed_copy_behind(compiled, buffers, frozen):
+    layer, x = nn.Linear(64, 96, bias=False), torch.randn(16, 64)
+    first, second = compiled(layer, frozen=frozen), compiled(lambda x: -layer(x), frozen=frozen)
+    storage, values, taken = layer.weight.untyped_storage(), layer.weight.clone(), []
+    second.check(x)
+    count = len(buffers)
+    for _ in range(5):
+        storage.resize_(0)
+        taken.append(torch.empty_like(values))  # So that it comes back elsewhere.
+        storage.resize_(values.nbytes)
+        layer.weight.copy_(values)
+        first.check(x)
+    layer.share_memory()
+    first.check(x)
+    assert len(buffers) == count > 0
+
+
+def test_a_frozen_weight_is_not_taken_for_one_that_lay_at_its_address(compiled):
+    function, x = compiled(lambda layer, x: layer(x), frozen=True), torch.randn(16, 64)
+    memory, layers = torch.empty(96, 64).numpy(), [nn.Linear(64, 96, bias=False) for _ in range(2)]
+    for layer in layers:
+        memory[:] = layer.weight.detach()
+        layer.weight.data = torch.from_numpy(memory)
+        function.check(layer, x)
+        layer.share_memory()
+
+
 def test_a_buffer_that_the_graph_changes_is_no_parameter(compiled):
     class Memory(nn.Module):
         def __init__(self):

@@ -15,7 +15,7 @@ import threading
 import weakref
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -43,11 +43,18 @@ class Binding:
     """A call's list of buffers, with the sources and the packed buffers filled in."""
     copies: list[_Copy]
     stamps: list[object]
-    storages: list[weakref.ref[torch.UntypedStorage]]
-    """Their callbacks drop the binding as soon as one of the weights is freed."""
+    storages: list[int] = field(default_factory=list)
+    """The identity of each source's storage. One that has moved leaves its address to others."""
+    starts: list[int] = field(default_factory=list)
+    """Where each of those began."""
+    watchers: list[weakref.ref[torch.UntypedStorage]] = field(default_factory=list)
+    """Their callbacks drop the binding as soon as one of the storages is freed."""
     marks_set: int | None = None
     """`Watch.marks_set` when it was last found current. None if a mark cannot be trusted."""
 
+
+_storage_of: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_address"]
+_start_of_storage: Callable[[torch.Tensor], int] = vars(torch._C)["_data_address"]
 
 _lock = threading.RLock()
 # A forked child must not inherit it from a thread that it lacks.
@@ -69,6 +76,17 @@ def refresh_weights() -> None:
         _copies.clear()
         for graph in _graphs:
             graph.forget(lambda _: True)
+
+
+def _forget_former_places(tensors: Sequence[torch.Tensor]) -> None:
+    """A storage lives on when it moves, as by `share_memory_` or an offloading's `resize_`."""
+    now = {_storage_of(tensor): _start_of_storage(tensor) for tensor in tensors}
+
+    def has_moved(binding: Binding) -> bool:
+        return [*map(now.get, binding.storages, binding.starts)] != binding.starts
+
+    for graph in _graphs:
+        graph.forget(has_moved)
 
 
 class PackedWeights:
@@ -94,7 +112,9 @@ class PackedWeights:
         tensors = [values[slot] for slot in self._slots]
         binding = self._bindings.get(tuple(map(address, tensors)))
         if binding is not None and (
-            self._frozen or (all(map(is_marked, tensors)) and binding.marks_set == Watch.marks_set)
+            binding.storages == [*map(_storage_of, tensors)]
+            if self._frozen
+            else all(map(is_marked, tensors)) and binding.marks_set == Watch.marks_set
         ):
             return binding
         del binding
@@ -113,7 +133,7 @@ class PackedWeights:
         addresses += [copy.buffer.address for copy in copies]
         if copies:
             self._library.prepare(addresses, threads)
-        return Binding(array("Q", addresses), copies, [], [])
+        return Binding(array("Q", addresses), copies, [])
 
     def forget(self, is_stale: Callable[[Binding], bool]) -> None:
         for key, binding in self._bindings.copy().items():
@@ -124,9 +144,10 @@ class PackedWeights:
         replays = Watch.replays
         watches = [Watch() for _ in tensors] if self._frozen else changes.watch(tensors)
         stamps = list(map(changes.stamp, tensors, self._bytes, watches))
-        key = tuple(map(address, tensors))
-        binding = self._bindings.get(key)
-        if binding is None or binding.stamps != stamps:
+        key, storages = tuple(map(address, tensors)), [*map(_storage_of, tensors)]
+        if (binding := self._bindings.get(key)) is None:
+            _forget_former_places(tensors)
+        if binding is None or (binding.stamps, binding.storages) != (stamps, storages):
             del binding
             binding = self._bindings[key] = self._bind(key, stamps, tensors, threads)
         unwatched: dict[str, int] = {}
@@ -156,9 +177,10 @@ class PackedWeights:
                 # Dynamo keeps a graph long after its model is gone.
                 owner._library.free_workspaces()
 
-        storages = [weakref.ref(tensor.untyped_storage(), drop) for tensor in tensors]
+        watchers = [weakref.ref(tensor.untyped_storage(), drop) for tensor in tensors]
+        places = [*map(_storage_of, tensors)], [*map(_start_of_storage, tensors)]
         addresses += [copy.buffer.address for copy in copies]
-        return Binding(array("Q", addresses), copies, stamps, storages)
+        return Binding(array("Q", addresses), copies, stamps, *places, watchers)
 
     def _addresses(self, of_sources: Sequence[int]) -> list[int]:
         known = dict(zip(self.sources, of_sources, strict=True))
