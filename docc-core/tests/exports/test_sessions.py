@@ -15,7 +15,7 @@ from docc.exporter import compile_bundle, write_folder
 from docc.model import Entry, Model
 from docc.ops import creation
 from docc.plugins import find_target
-from docc.runtime import GraphExecutor
+from docc.runtime import GraphExecutor, instance
 from docc.sdfg import Graph, Role
 
 
@@ -48,6 +48,31 @@ def test_the_executors_own_state_moves_with_it(folder):
     stays = run.session()
     assert [append(run.to(device), 1) for device in ("cpu", "toy", "toy:1", "cpu")] == [1, 2, 3, 4]
     assert append(stays, 7) == 7
+
+
+@pytest.mark.parametrize("end_to_end", [False, True])
+def test_a_benchmark_makes_more_calls_than_the_state_has_room_for(folder, end_to_end):
+    run = GraphExecutor(folder)
+    append(run, 1)
+    assert run.benchmark(repeat=2, number=50, end_to_end=end_to_end).min > 0
+    assert [append(run, 1) for _ in range(3)] == [2, 3, 4]
+    with pytest.raises(OutOfRangeError):
+        run.benchmark(end_to_end=end_to_end)
+
+
+def test_a_pickle_holds_the_state_of_one_moment(folder, monkeypatch):
+    run, take_over = GraphExecutor(folder), instance.from_c
+    append(run, 1)
+
+    def as_another_thread_would(tensor, *rest):
+        if tensor.shape[0] == 4 and tensor.rank == 1 and run.entry("peek")([0])[1] < 4:
+            append(run, 1)
+        return take_over(tensor, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(instance, "from_c", as_another_thread_would)
+        peek = pickle.loads(pickle.dumps(run)).entry("peek")
+    assert sum(peek([at])[0] for at in range(4)) == peek([0])[1] < run.entry("peek")([0])[1]
 
 
 def test_inputs_whose_order_could_mislead_need_their_names(folder, capsys):

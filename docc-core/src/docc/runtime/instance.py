@@ -53,10 +53,11 @@ class Instance:
 
     def state(self) -> dict[int, Array]:
         """Copies of what calls have used, by the positions of the params."""
-        found = {}
+        # Another thread's call may come between two params, so they are read from a copy.
+        found, still = {}, self.another(copies_state=True)
         for position, spec in enumerate(self._manifest["params"]):
             if self.sessions is not None and spec["state"]:
-                abi.call(self.sessions.get_state, self.handle, position, value := abi.Tensor())
+                abi.call(self.sessions.get_state, still.handle, position, value := abi.Tensor())
                 if value.data:
                     found[position] = from_c(value, self._dlpack_type).memory
         return found

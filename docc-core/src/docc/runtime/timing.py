@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from docc.errors import OptionError
+from docc.errors import InputError, OptionError, OutOfRangeError
 
 _KEYS = ("median", "mean", "min", "max", "std", "results")
 
@@ -79,6 +80,7 @@ class Schedule:
     def measure(self, seconds_for: Callable[[int], float]) -> list[float]:
         """`seconds_for(n)` makes n calls. One call comes first to warm up, and does not count."""
         seconds_for(1)
+        seconds_for = _in_stretches(seconds_for)
         number, least, results = self.number, self.min_repeat_ms / 1000, []
         for done in range(self.repeat):
             if done and done % self.repeats_to_cooldown == 0 and self.cooldown_interval_ms:
@@ -94,3 +96,21 @@ class Schedule:
                     retries -= 1
             results.append(seconds / number)
         return results
+
+
+def _in_stretches(seconds_for: Callable[[int], float]) -> Callable[[int], float]:
+    """State may have room for only so many calls, and each use of `seconds_for` starts it anew."""
+    longest = sys.maxsize
+
+    def summed(calls: int) -> float:
+        nonlocal longest
+        seconds = 0.0
+        while count := min(calls, longest):
+            try:
+                seconds, calls = seconds + seconds_for(count), calls - count
+            except (InputError, OutOfRangeError):
+                if not (longest := count // 2):
+                    raise
+        return seconds
+
+    return summed
