@@ -43,6 +43,7 @@ struct docc_instance {
 static void release_loaded(loaded *old) {
   if (__atomic_sub_fetch(&old->users, 1, __ATOMIC_ACQ_REL)) return;
   for (int64_t o = 0; o < docc_model.output_count; o++) close_pool(old->outputs[o]);
+  if (old->kernels.where.index < POOLED_DEVICES) drain_pool(&small_copies[old->kernels.where.index]);
   close_pool(old->kernels.workspaces), release_weights(old->current), free(old);
 }
 
