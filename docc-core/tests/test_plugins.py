@@ -143,10 +143,11 @@ def miscompiling(*replacements):
         from docc.compiler.toolchain import Toolchain, Unit
 
         class Wrong(Toolchain):
-            def build(self, units, *rest):
+            def _compile(self, unit, made):
+                text = unit.text
                 for old, new in {replacements!r}:
-                    units = [Unit(unit.text.replace(old, new), unit.flags) for unit in units]
-                super().build([Unit(unit.text, (*unit.flags, "-O0")) for unit in units], *rest)
+                    text = text.replace(old, new)
+                super()._compile(Unit(text, (*unit.flags, "-O0")), made)
 
         def __init__(self, arch):
             Sequential.__init__(self, arch)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from docc.codegen import loops
@@ -80,12 +80,38 @@ class Step:
         return f"{self.function.name} {list(self.node.shape)} {' '.join(operators)}"
 
 
-@dataclass(frozen=True)
 class Module:
-    entries: tuple[Function, ...]
-    """Their callees are the rest of the library."""
-    steps: tuple[Step, ...]
-    extern_buffers: tuple[tuple[int, int], ...]
+    """The loop IR of a model that has been through all passes. It is written on first use."""
+
+    def __init__(self, model: Model, scheduler: Callable[[Sequence[Symbol]], Scheduler]) -> None:
+        self._model, self._scheduler = model, scheduler
+        self._library: _Library | None = None
+
+    def write(self, on_kernel: Callable[[Function], None]) -> None:
+        """Unless it is written already, hands over each kernel as soon as that is complete."""
+        if self._library is None:
+            library = _Library(self._scheduler(self._model.symbols), on_kernel)
+            library.entries = _entry_points(self._model, library)
+            self._library = library
+
+    @property
+    def _written(self) -> _Library:
+        self.write(lambda _: None)
+        assert self._library is not None
+        return self._library
+
+    @property
+    def entries(self) -> tuple[Function, ...]:
+        """Their callees are the rest of the library."""
+        return self._written.entries
+
+    @property
+    def steps(self) -> list[Step]:
+        return self._written.steps
+
+    @property
+    def extern_buffers(self) -> tuple[tuple[int, int], ...]:
+        return tuple(self._written.extern_buffers.items())
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -110,9 +136,7 @@ def _reading_sizes(symbols: Sequence[Symbol], needed: Collection[object]) -> Bod
     return body
 
 
-def generate_module(model: Model, scheduler: Scheduler) -> Module:
-    """The model's SDFGs have been through all passes."""
-    library = _Library(scheduler, {})
+def _entry_points(model: Model, library: _Library) -> tuple[Function, ...]:
     slots = model.slots
 
     buffers: list[dict[str, Expr]] = [
@@ -135,14 +159,13 @@ def generate_module(model: Model, scheduler: Scheduler) -> Module:
         runs[-1].write(entry.sdfg, buffers[number], 0)
         undos[-1].write_undo(entry.sdfg, buffers[number])
         runs[-1].needs |= undos[-1].needs
-    entries = (
+    return (
         _by_entry("docc_prepare", [preparing.finish()], int32),
         _by_entry("docc_prepare_workspace", [preparing.sizing()], int64),
         _by_entry("docc_run", [run.finish() for run in runs], int32),
         _by_entry("docc_undo", [undo.finish() for undo in undos], int32),
         _by_entry("docc_run_workspace", [run.sizing() for run in runs], int64),
     )
-    return Module(entries, tuple(library.steps), tuple(library.extern_buffers.items()))
 
 
 def _by_entry(name: str, bodies: Sequence[Body], result: DType) -> Function:
@@ -162,7 +185,9 @@ class _Library:
     """What all of its functions share."""
 
     scheduler: Scheduler
-    kernels: dict[Task, Kernel]
+    on_kernel: Callable[[Function], None]
+    entries: tuple[Function, ...] = ()
+    kernels: dict[Task, Kernel] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     timers: Iterator[int] = field(default_factory=itertools.count)
     extern_buffers: dict[int, int] = field(default_factory=dict)
@@ -294,6 +319,7 @@ class _Writer:
             kernel = self.library.scheduler.kernel(task, f"{kind}_{len(kernels)}")
             function = replace(kernel.function, comment=print_node(task.node))
             kernels[task] = replace(kernel, function=function)
+            self.library.on_kernel(function)
         kernel = with_symbols(kernels[task], dict(zip(task.symbols, symbols, strict=True)))
         self.needs[frame.top, upper_bound(kernel.scratch)] = None
         self._note(Step(frame.sdfg, node, kernel.function))

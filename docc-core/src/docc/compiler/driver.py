@@ -24,7 +24,7 @@ from docc.model import Entry, Model
 from docc.model.storing import with_rounded_weights
 from docc.passes import implement
 from docc.passes.implement import Chooser, Plan, Site
-from docc.passes.prepare import recipe, split_prepare
+from docc.passes.prepare import split_prepare
 from docc.plugins.registry import registry
 from docc.plugins.target import Target
 from docc.runtime.launcher import Launcher
@@ -174,7 +174,6 @@ def _lower(model: Model, target: Target, options: Options, debugger: Debugger) -
     lowered = _scheduled(replace(model.with_sdfgs(optimised), rounders=rounders), target)
     if debugger.dumps:
         debugger.dump("run-and-prepare.txt", lowered.listing)
-    stage(f"building {len({step.function for step in lowered.module.steps} - {None})} kernels")
     return lowered
 
 
@@ -231,16 +230,16 @@ def _passes(
 
 
 def _scheduled(model: Model, target: Target) -> Lowered:
-    from docc.codegen.host import generate_module
+    from docc.codegen.host import Module
 
-    stage("scheduling kernels")
-    return Lowered(model, generate_module(model, target.scheduler(model.symbols)))
+    return Lowered(model, Module(model, target.scheduler))
 
 
 def _build(lowered: Lowered, target: Target, description: Manifest | None, folder: Path) -> None:
+    stage("building kernels")
     model = lowered.model
     whose = digest(target.name, target.fingerprint())
-    recipes = [digest(recipe(packer), whose) for _, packer in model.slots.packers]
+    recipes = [digest(recipe, whose) for recipe in model.slots.recipes]
     tables = None
     if description is not None:
         from docc.compiler.tables import write_tables

@@ -7,9 +7,9 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
@@ -30,7 +30,7 @@ os.register_at_fork(
 
 
 class _Crew:
-    """The processes that the threads of one `in_parallel` have started."""
+    """The processes that the threads of one `workers` have started."""
 
     def __init__(self) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
@@ -46,14 +46,21 @@ class _Crew:
 _crew: ContextVar[_Crew] = ContextVar("crew")
 
 
-def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`map` on a thread for each CPU. An exception stops what they have started with `run`."""
+@contextmanager
+def workers() -> Iterator[ThreadPoolExecutor]:
+    """A thread for each CPU. Leaving the block stops what they have started with `run`."""
     crew = _Crew()
     with ThreadPoolExecutor(available_cpus(), initializer=_crew.set, initargs=(crew,)) as pool:
         try:
-            return list(pool.map(work, items))
+            yield pool
         finally:
             crew.dismiss()
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map` on `workers`."""
+    with workers() as pool:
+        return list(pool.map(work, items))
 
 
 def run(

@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from docc.codegen import INCLUDE
 from docc.compiler import processes
-from docc.compiler.cache import cached
+from docc.compiler.cache import cached, lookup
 from docc.compiler.keys import digest
 from docc.errors import CompilerError
 
@@ -63,18 +65,38 @@ class Toolchain:
 
     def build(self, units: Sequence[Unit], library: Path, link_flags: Sequence[str] = ()) -> None:
         """Compile the units at the same time, and link them into a shared library."""
+        with self.building(library, link_flags) as start:
+            for unit in units:
+                start(unit)
+
+    @contextmanager
+    def building(
+        self, library: Path, link_flags: Sequence[str] = ()
+    ) -> Iterator[Callable[[Unit], None]]:
+        """As `build`, for units that come one by one. Gives a function that starts on one."""
         folder = library.parent
-        objects = [folder / f"unit{n}.o" for n in range(len(units))]
+        objects: list[Path] = []
+        jobs: list[tuple[Future[None], Path, str | None]] = []
 
-        def compile_unit(n: int) -> None:
-            if units[n].is_common:
-                key = "object-" + digest(repr((self.command, self.macros(), units[n])))
-                files, _ = cached(key, lambda draft: self._compile(units[n], draft / "unit.o"))
-                objects[n].write_bytes(files["unit.o"])
+        def start(unit: Unit) -> None:
+            objects.append(made := folder / f"unit{len(objects)}.o")
+            key = f"object-{digest(repr((self, self.macros(), unit)))}" if unit.is_common else None
+            if key and (files := lookup(key)):
+                made.write_bytes(files["unit.o"])
             else:
-                self._compile(units[n], objects[n])
+                jobs.append((pool.submit(self._compile, unit, made), made, key))
 
-        processes.in_parallel(compile_unit, range(len(units)))
+        def keep(made: Path, draft: Path) -> None:
+            shutil.copyfile(made, draft / "unit.o")
+
+        # The workers leave the cache to this thread. While it runs Python, each of their system
+        # calls costs them a wait for the interpreter's lock.
+        with processes.workers() as pool:
+            yield start
+            for job, made, key in jobs:
+                job.result()
+                if key:
+                    cached(key, partial(keep, made))
         self._run("-shared", *objects, "-o", library, *link_flags, "-lm", scratch=folder)
         for file in objects:
             file.unlink()

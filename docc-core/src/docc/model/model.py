@@ -122,6 +122,8 @@ class Slots:
     """For each entry and then each rounder, the positions of its containers but the transients."""
     packers: Sequence[tuple[int, SDFG]]
     """What fills each packed buffer, and the entry that it is from."""
+    recipes: Sequence[str]
+    """Of each packer."""
     count: int
 
 
@@ -182,17 +184,18 @@ class Model:
             start = sum(map(len, positions))
             positions.append({c.name: n for n, c in enumerate(sdfg.arguments, start)})
         first = sum(map(len, positions))
-        packers: dict[object, tuple[int, SDFG]] = {}
+        packers: dict[tuple[str, object], tuple[int, SDFG]] = {}
         places: dict[object, int] = {}
         for number, entry in enumerate(self.entries):
             for packer in entry.sdfg.packers:
                 sources = [entry.weights.get(c.name, (number, c.name)) for c in packer.inputs]
-                key = recipe(packer), *sources
+                key = recipe(packer), tuple(sources)
                 packers.setdefault(key, (number, packer))
                 positions[number][packer.outputs[0].name] = places.setdefault(
                     key, first + len(places)
                 )
-        return Slots(positions, list(packers.values()), first + len(packers))
+        recipes = [text for text, _ in packers]
+        return Slots(positions, list(packers.values()), recipes, first + len(packers))
 
 
 def _check_names(kind: str, named: Iterable[tuple[str, Shape]]) -> None:

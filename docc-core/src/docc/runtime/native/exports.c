@@ -74,6 +74,7 @@ DOCC_EXPORT docc_status docc_pack(docc_instance *self, const docc_call *settings
   return pack(&self->model->kernels, &call, error);
 }
 
+#ifndef DOCC_LAUNCH_ONLY
 /* Of the first entry's inputs. */
 DOCC_EXPORT docc_status docc_check_shapes(const docc_tensor *inputs, docc_error *error) {
   docc_tensor outputs[docc_model.interface.output_count + 1];
@@ -81,6 +82,7 @@ DOCC_EXPORT docc_status docc_check_shapes(const docc_tensor *inputs, docc_error 
   double values[docc_model.paths->value_count + 1];
   return solve(docc_model.paths, inputs, 0, values, sizes, outputs, error);
 }
+#endif
 
 DOCC_EXPORT docc_status docc_allocate(docc_instance *self, int64_t bytes, docc_tensor *made,
                                       docc_error *error) {
