@@ -64,6 +64,11 @@ def _collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            gc.collect(0)
+            if not gc.get_freeze_count():  # What the program has frozen must stay so.
+                # This makes the survivors old. Growing old would bring on a full collection.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 
