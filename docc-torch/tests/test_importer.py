@@ -5,6 +5,7 @@ import torch
 
 from docc.errors import UnsupportedError
 from docc.pytorch.lowerings import decompositions
+from docc.pytorch.lowerings.table import TABLE
 from docc.pytorch.reference import interpreting_backend, run_interpreted
 from docc.pytorch.translate.importer import import_graph
 from docc.sdfg import Role
@@ -22,7 +23,9 @@ class Model(torch.nn.Linear):
 def exported(model):
     batch = torch.export.Dim("batch", min=2, max=50)
     program = torch.export.export(model, (torch.randn(5, 4),), dynamic_shapes=[{0: batch}])
-    return program.run_decompositions(decompositions()).graph_module
+    table = {**torch.export.default_decompositions(), **decompositions()}
+    table = {op: way for op, way in table.items() if op not in TABLE}
+    return program.run_decompositions(table).graph_module
 
 
 def test_a_standalone_graph_leaves_nothing_to_python():

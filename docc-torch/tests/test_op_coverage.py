@@ -38,10 +38,22 @@ def core_overloads():
 def test_all_of_core_aten_is_lowered_but_for_the_named_exceptions():
     excused = {f"aten.{name}" for names in WITHOUT_LOWERING.values() for name in names.split()}
     core = list(core_overloads())
-    missing = [op for op in core if op not in TABLE and op not in decompositions()]
+    known = {*TABLE, *decompositions()}
+    missing = [op for op in core if op not in known and not op._can_decompose()]
     assert len(core) > 180
     assert [op for op in missing if excused.isdisjoint({str(op), str(op.overloadpacket)})] == []
     assert excused.isdisjoint(map(str, TABLE))
+
+
+def test_composites_that_tracing_would_keep_whole_are_decomposed():
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    whole = {
+        op
+        for op in torch.export.default_decompositions().keys()  # noqa: SIM118
+        if op.namespace == "aten" and op._can_decompose()
+        if any(has_kernel(op.name(), device) for device in ("CPU", "CUDA"))
+    }
+    assert whole and whole - TABLE.keys() - decompositions().keys() == set()
 
 
 def run_script(name, *arguments, status=0):

@@ -1,5 +1,9 @@
 """Calls that repeat are traced once. The result is what tracing the whole graph gives."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -130,3 +134,16 @@ def test_later_graphs_learn_which_sizes_are_symbolic(compiled, whole):
     for result in results:
         second.check(result)
     assert len(second.graphs) == 1
+
+
+def test_pytorch_still_decomposes_in_a_process_that_has_traced_repeats(tmp_path):
+    script = """
+import torch
+model, x = torch.nn.Sequential(*[torch.nn.Upsample(4)] * 8), torch.randn(1, 2, 3, 3)
+assert torch.equal(torch.compile(model, backend="docc")(x), model(x))
+table = torch._decomp.get_decompositions([torch.ops.aten._upsample_nearest_exact1d])
+program = torch.export.export(model, (x,)).run_decompositions(table)
+assert torch.equal(program.module()(x), model(x))
+"""
+    cold = os.environ | {"DOCC_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], check=True, env=cold)

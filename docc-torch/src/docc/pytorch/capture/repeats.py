@@ -65,7 +65,8 @@ def decompose_repeats(module: fx.GraphModule) -> fx.GraphModule | None:
     stitcher = _Stitcher(Sizes([*map(example, module.graph.find_nodes(op="placeholder"))]))
     try:
         (fake_mode,) = _fake_modes(module.graph)
-        with whole_operators(), enable_python_dispatcher(), fake_mode, stitcher.functional_mode:
+        whole = whole_operators(for_aot_autograd=False)
+        with whole, enable_python_dispatcher(), fake_mode, stitcher.functional_mode:
             templates = make_fx(lambda: stitcher.add_all(module.graph), decompositions())()
     except Exception as error:  # If the model is at fault, AOT autograd says so in its own words.
         logging.getLogger("docc").debug("the graph is traced whole, because of %r", error)

@@ -14,7 +14,6 @@ from torch._library.fake_impl import FakeImplCtx
 from torch._ops import OpOverload
 
 from docc.pytorch.lowerings import quantized, recurrence, resampling
-from docc.pytorch.lowerings.decomposition import decompositions
 from docc.pytorch.lowerings.detection import any_number_of_boxes
 from docc.pytorch.lowerings.packing import traceable_packing
 
@@ -41,11 +40,12 @@ def counts_from_zero() -> AbstractContextManager[object]:
     return patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size)
 
 
-def whole_operators() -> AbstractContextManager[None]:
+def whole_operators(for_aot_autograd: bool = True) -> AbstractContextManager[None]:
     """While decomposing under this, each recurrent layer and each interpolation is one operator."""
-    # Building the table makes PyTorch list its composites, once for the process. The list must
-    # show its own kernels, or every later `run_decompositions` and ONNX export fails.
-    decompositions()
+    if for_aot_autograd:
+        # It may import what makes PyTorch list its composites, once for the process. The list must
+        # show PyTorch's own kernels, or every later `run_decompositions` and ONNX export fails.
+        torch.export.default_decompositions()
     return _replacing({**recurrence.COMPOSITES, **resampling.COMPOSITES, **quantized.composites()})
 
 

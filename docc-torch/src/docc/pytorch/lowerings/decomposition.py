@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -24,9 +24,10 @@ _BEYOND_CORE = (
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's way to Core ATen, except for what docc lowers whole.
 
-    Random operators stay whole as well, so that they draw the numbers that eager draws.
+    Random operators stay whole as well, so that they draw the numbers that eager draws. Tracing
+    breaks up composite operators by itself, unless they also have a kernel.
     """
-    known = {**core_aten_decompositions(), **get_decompositions(_BEYOND_CORE)}
+    known = {**_core_aten_decompositions_post_autograd(), **get_decompositions(_BEYOND_CORE)}
     table = {
         op: decomposition
         for op, decomposition in known.items()
@@ -36,6 +37,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         **table,
         aten.convolution.default: _settle_geometry,
+        aten.native_channel_shuffle.default: aten.native_channel_shuffle.default.decompose,
         aten.unfold_backward.default: windows,
     }
 
