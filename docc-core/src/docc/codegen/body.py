@@ -182,7 +182,10 @@ class Body:
 
     def lower(self, *roots: Any) -> list[Any]:
         """Write whatever must come before these expressions, and give what is left of them."""
-        uses = Counter([*roots, *(part for term in walk(*roots) for part in term.parts)])
+        terms = [*walk(*roots)]
+        if not any(isinstance(term, (Op, Memlet, Reduce, Lookup)) for term in terms):
+            return [*roots]
+        uses = Counter([*roots, *(part for term in terms for part in term.parts)])
         done: dict[Term, Any] = {}
         lengths: dict[Term, int] = {}
 
@@ -194,12 +197,12 @@ class Body:
             return done[term]
 
         def place(term: Term) -> Any:
-            depth = self._home(term)
             for scope in self._scopes:
                 if term in scope.known:
                     return scope.known[term]
+            depth = self._home(term)
             hoisted = depth < len(self._scopes) - 1
-            with self._back_at(depth):
+            with self._back_at(depth) if hoisted else nullcontext():
                 value = self._compute(term, visit)
                 lengths[value] = 1 + sum(lengths.get(part, 0) for part in _operands(value))
                 named = hoisted or uses[term] > 1 or lengths[value] > _LONGEST_LINE
@@ -246,8 +249,10 @@ class Body:
 
     def _home(self, term: Term) -> int:
         """Nothing leaves a conditional block, which may be all that keeps a load in bounds."""
-        floor = max(d for d, scope in enumerate(self._scopes) if scope.conditional or d == 0)
-        return min(max(self._depth(term), floor), len(self._scopes) - 1)
+        depth, home = self._depth(term), len(self._scopes) - 1
+        while home > depth and not self._scopes[home].conditional:
+            home -= 1
+        return home
 
     # Scopes
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from docc.errors import GraphError
-from docc.sdfg.terms import Term
+from docc.sdfg.terms import Term, remembered
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +35,7 @@ class DType(Term):
     def arithmetic(self) -> DType:
         return float32 if self.is_half else self
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is not bfloat16:
             return np.dtype(self.name)
@@ -43,7 +44,7 @@ class DType(Term):
         dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return dtype
 
-    @property
+    @cached_property
     def limits(self) -> tuple[float, float]:
         """The lowest and the highest value."""
         if self.kind in ("int", "uint"):
@@ -51,6 +52,7 @@ class DType(Term):
             return int(info.min), int(info.max)
         return (-math.inf, math.inf) if self.is_float else (False, True)
 
+    @remembered
     def vector(self, lanes: int) -> DType:
         return DType(self.name, self.kind, self.bytes, lanes)
 

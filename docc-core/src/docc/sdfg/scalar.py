@@ -270,6 +270,7 @@ def identity(name: str, dtype: DType) -> Const:
     return const({"add": 0, "mul": 1, "max": lowest, "min": highest}[name], dtype)
 
 
+@remembered
 def index(size: Size) -> Expr:
     return const(size, int64) if isinstance(size, int) else Index(size)
 

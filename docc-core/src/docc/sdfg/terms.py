@@ -97,16 +97,15 @@ class _Rewriting:
     def visit(self, term: Any) -> Any:
         if not isinstance(term, Term):
             return term
-        if term not in self._done:
-            replacement = self._rule(term, self.visit)
-            self._done[term] = self._inside(term) if replacement is None else replacement
-        return self._done[term]
-
-    def _inside(self, term: Term) -> Any:
-        for part in term.parts:
-            if self.visit(part) is not part:
-                return term.rebuilt(self.visit)
-        return term
+        if (result := self._done.get(term)) is None:
+            if (result := self._rule(term, self.visit)) is None:
+                result = term
+                for part in term.parts:
+                    if isinstance(part, Term) and self.visit(part) is not part:
+                        result = term.rebuilt(self.visit)
+                        break
+            self._done[term] = result
+        return result
 
 
 def replace_terms(root: T, replacements: Mapping[Any, Any]) -> T:
@@ -115,7 +114,7 @@ def replace_terms(root: T, replacements: Mapping[Any, Any]) -> T:
             return replacements[term]
         return term if replacements.keys().isdisjoint(term.below) else None
 
-    return rewrite(root, rule)
+    return rewrite(root, rule) if replacements else root
 
 
 def substitute(root: T, values: Mapping[Any, Any]) -> T:

@@ -73,8 +73,6 @@ class Speller:
 
     def __init__(self) -> None:
         self._numbers: dict[fx.Node, int] = {}
-        # SymPy is slow to print, and a model repeats a few sizes thousands of times.
-        self._formula = functools.cache(_formula)
 
     def graph(self, module: fx.GraphModule) -> Iterator[str]:
         for node in module.graph.nodes:
@@ -101,7 +99,7 @@ class Speller:
                 flags = value.requires_grad, value.is_neg(), value.is_conj(), value._is_zerotensor()
                 return f"<{value.dtype} {value.device} {self.value(place)} {flags}>"
             case torch.SymInt() | torch.SymFloat() | torch.SymBool():
-                return f"<{self._formula(value.node.expr)}>"
+                return f"<{_formula(value.node.expr)}>"
             case tuple() | list():
                 return f"{type(value).__name__}({','.join(map(self.value, value))})"
             case dict():
@@ -113,7 +111,9 @@ class Speller:
         raise _Unstable
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def _formula(expression: Any) -> str:
+    """SymPy is slow to print, and a model repeats a few sizes thousands of times."""
     # Tracing makes new symbols for sizes that depend on data, which a recalled graph would lack.
     if free_unbacked_symbols(expression):
         raise _Unstable
