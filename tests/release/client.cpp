@@ -1,4 +1,9 @@
-// client.c once more, on the C++ interface. That file describes the commands.
+// client.c once more, on the C++ interface. That file describes the commands. With SESSIONS, which
+// needs the headers of docc 0.2 or later, it has these for one session too:
+//
+//   call ENTRY COUNT {NAME TENSOR}...  the outputs
+//   generate COUNT TOKEN...            the tokens that follow
+//   copy, reset, seed NUMBER           `copy` goes on in the copy
 #include <docc.hpp>
 #include <iostream>
 #include <list>
@@ -38,8 +43,37 @@ std::string text_of(const docc::Tensor &tensor) {
   return text;
 }
 
+std::map<std::string, docc::Tensor> read_named() {
+  std::map<std::string, docc::Tensor> tensors;
+  for (int n = next<int>(); n; n--) {
+    auto name = next<std::string>();
+    tensors.emplace(name, read_tensor());
+  }
+  return tensors;
+}
+
+const char *path;
+
 std::string obey(docc::Module &module, const std::string &command) {
   std::string answer;
+#ifdef SESSIONS
+  static docc::Session session = module.session();
+  if (command == "call") {
+    docc::Entry entry = session.entry(next<std::string>());
+    for (const docc::Tensor &output : entry.by_name(read_named())) answer += text_of(output);
+  } else if (command == "generate") {
+    std::vector<int64_t> prompt(next<size_t>());
+    for (int64_t &token : prompt) token = next<int64_t>();
+    for (int64_t token : docc::Generator::load(path).generate(session, prompt, {6, 0.9, 20, 0.9, 5}))
+      answer += " " + std::to_string(token);
+  } else if (command == "copy") {
+    session = session.copy();
+  } else if (command == "reset") {
+    session.reset();
+  } else if (command == "seed") {
+    session.seed(next<uint64_t>());
+  }
+#endif
   if (command == "describe") {
     const docc_interface &model = module.describe();
     auto add = [&](const docc_spec &x) { answer += x.name + (": " + std::string(x.text)) + ";"; };
@@ -50,12 +84,7 @@ std::string obey(docc::Module &module, const std::string &command) {
     for (int n = next<int>(); n; n--) inputs.push_back(read_tensor().to(module.device()));
     for (const docc::Tensor &output : module.forward(inputs)) answer += text_of(output.to("cpu"));
   } else if (command == "set") {
-    std::map<std::string, docc::Tensor> params;
-    for (int n = next<int>(); n; n--) {
-      auto name = next<std::string>();
-      params.emplace(name, read_tensor());
-    }
-    module.set_params(params);
+    module.set_params(read_named());
   } else if (command == "file") {
     module.load_params(next<std::string>());
   } else if (command == "memory") {
@@ -77,7 +106,7 @@ void report(const docc::Error &error) {
 }  // namespace
 
 int main(int, char **argv) try {
-  auto module = docc::Module::load(argv[1], argv[2]);
+  auto module = docc::Module::load(path = argv[1], argv[2]);
   std::cout << "0 " << std::endl;
   for (std::string command; std::cin >> command;) try {
       std::string answer = obey(module, command);

@@ -7,20 +7,28 @@ from docc.builder import Builder
 from docc.plugins import find_target
 from docc.testing.gpu import StandIn
 
-from .releases import RELEASES, Release, is_in_history
+from .releases import RELEASES, Release, find_commit
 
 MODELS = ["static", "dynamic", "tied", "several", "built", "bfloat16", "libraries"]
 
 
-@pytest.fixture(scope="package", params=RELEASES)
+def pytest_generate_tests(metafunc):
+    """Unless DOCC_TEST_ALL is set, the coming release takes only the tests that no other does."""
+    if "release" in metafunc.fixturenames:
+        versions = [*RELEASES]
+        if since := metafunc.definition.get_closest_marker("since"):
+            del versions[: versions.index(*since.args)]
+        made = [x for x in versions if RELEASES[x] != "HEAD" or os.environ.get("DOCC_TEST_ALL")]
+        metafunc.parametrize("release", made or versions, indirect=True)
+
+
+@pytest.fixture
 def release(request, tmp_path_factory):
     """DOCC_TEST_RELEASES names a folder that keeps what was built, from one run to the next."""
-    commit = RELEASES[request.param]
-    if not is_in_history(commit):
-        pytest.skip(f"needs the commit {commit}, which only a whole clone has")
-    kept = os.environ.get("DOCC_TEST_RELEASES")
-    folder = Path(kept).resolve() if kept else tmp_path_factory.mktemp("releases")
-    return Release(commit, folder / commit)
+    if not (commit := find_commit(RELEASES[request.param])):
+        pytest.skip(f"needs the commit {RELEASES[request.param]}, which only a whole clone has")
+    folder = os.environ.get("DOCC_TEST_RELEASES") or tmp_path_factory.getbasetemp() / "releases"
+    return Release(request.param, commit, Path(folder).resolve() / commit)
 
 
 @pytest.fixture(params=MODELS)

@@ -20,6 +20,7 @@ import docc.runtime
 from docc.builder import Builder
 from docc.runtime import GraphExecutor
 
+IS_FIRST = sys.argv[2] == "0.1.0"
 DESCRIPTION = [
     f"{side}_{what}"
     for side in ("input", "output")
@@ -80,7 +81,7 @@ def export(name, model, calls, refused, unread=(), **options):
 
 
 class Branching(nn.Module):
-    """Its path depends on a size, so its export has conditions."""
+    """Its path depends on a size, so its export has conditions or paths."""
 
     def __init__(self):
         super().__init__()
@@ -124,7 +125,9 @@ def static():
 
 def dynamic():
     calls = [{"x": torch.randn(*sizes, 6)} for sizes in [(2, 5), (1, 4), (8, 33)]]
-    refused = [torch.randn(9, 5, 6), torch.randn(2, 3, 6), torch.randn(0, 5, 6)]
+    refused = [torch.randn(9, 5, 6), torch.randn(0, 5, 6)]
+    # The exports of 0.1 have only the example's path.
+    (refused if IS_FIRST else calls).append({"x": torch.randn(2, 3, 6)})
     shapes = {"x": {0: Dim("batch", max=8), 1: Dim.AUTO}}
     export("dynamic", Branching(), calls, refused, dynamic_shapes=shapes)
 
@@ -137,9 +140,10 @@ def tied():
 
 def several():
     def call(rows):
-        # Not in the order of `forward`.
-        extra = {"bias": [torch.randn(3)]}
-        return {"mask": torch.rand(rows, 3) < 0.3, "x": torch.randn(rows, 5), "extra": extra}
+        x, mask, extra = torch.randn(rows, 5), torch.rand(rows, 3) < 0.3, {"bias": [torch.randn(3)]}
+        # Only the exports of 0.1 take inputs by position that are not in the order of `forward`.
+        first = {"mask": mask} if IS_FIRST else {}
+        return first | {"x": x, "mask": mask, "extra": extra}
 
     export("several", Several(), [call(4), call(4)], [call(3)])
 

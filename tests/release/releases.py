@@ -14,22 +14,25 @@ from packaging.requirements import Requirement
 
 RELEASES = {
     "0.1.0": "72f803a",
+    "0.2.0": "HEAD",
 }
-"""The commit of each version. Every test in this folder runs for each of them."""
+"""The commit of each version, in order. The coming one is HEAD until it is made."""
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 
 
-def is_in_history(commit):
-    command = ["git", "-C", ROOT, "cat-file", "-e", f"{commit}^{{commit}}"]
-    return subprocess.run(command, capture_output=True).returncode == 0
+def find_commit(name):
+    """Its hash, or nothing if the history lacks it."""
+    command = ["git", "-C", ROOT, "rev-parse", "--verify", "--quiet", f"{name}^{{commit}}"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
 @dataclass(frozen=True)
 class Release:
     """Each step is done when a test first asks for its result."""
 
+    version: str
     commit: str
     folder: Path
 
@@ -71,16 +74,22 @@ class Release:
             "plugin", lambda to: _pip_install(to, "--no-deps", "--no-build-isolation", example)
         )
 
-    def export(self, name):
-        """One of the models of exporting.py, as the release has exported and run it."""
+    @property
+    def environment(self):
+        return {**os.environ, "PYTHONPATH": self.packages, "DOCC_CACHE_DIR": self.folder / "cache"}
+
+    def exported_by(self, script):
+        """The folder in which the release has run one of the scripts here."""
 
         def run(folder):
-            cache = self.folder / "cache"
-            variables = {**os.environ, "PYTHONPATH": self.packages, "DOCC_CACHE_DIR": cache}
-            command = [sys.executable, "-P", HERE / "exporting.py", self.packages]
-            subprocess.run(command, cwd=folder, env=variables, check=True)
+            command = [sys.executable, "-P", HERE / script, self.packages, self.version]
+            subprocess.run(command, cwd=folder, env=self.environment, check=True)
 
-        folder = self._once("exports", run) / name
+        return self._once(Path(script).stem, run)
+
+    def export(self, name):
+        """One of the models of exporting.py, as the release has exported and run it."""
+        folder = self.exported_by("exporting.py") / name
         return Export(folder, **pickle.loads(folder.with_suffix(".record").read_bytes()))
 
     def pages(self):
@@ -121,7 +130,8 @@ class Export:
 
 def requirements(package):
     project = tomllib.loads((package / "pyproject.toml").read_text("utf-8"))["project"]
-    return [Requirement(text) for text in project["dependencies"]]
+    compiler = project.get("optional-dependencies", {}).get("compiler", [])
+    return [Requirement(text) for text in (*project["dependencies"], *compiler)]
 
 
 def _missing_dependencies(packages):

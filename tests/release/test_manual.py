@@ -9,17 +9,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from docc.cli import main
 from docc.plugins import find_target
 from docc.testing.gpu import StandIn
 
 from .checks import DOCC, output_of
+from .exporting_sessions import language_model
 from .releases import requirements
 
 PLAIN_PAGES = ["README.md", *(f"docs/{x}.md" for x in ("builder", "inspecting", "options"))]
 """Their snippets need nothing prepared. Each other page with Python in it has a test below."""
 OTHER_PAGES = [f"docs/{name}.md" for name in ("deployment", "gpu", "kernels", "targets")]
+LATER_PAGES = [f"docs/{name}.md" for name in ("generation", "precision", "streaming")]
 
 
 def run_page(release, page):
@@ -32,14 +35,40 @@ def run_page(release, page):
     return names
 
 
+def output_of_snippet(source, language):
+    """Its first line is a comment with the command that compiles it."""
+    Path(f"main.{language}").write_text(source)
+    output_of(*shlex.split(source.splitlines()[0].removeprefix("//")))
+    return output_of("./a.out")
+
+
 def test_no_page_is_forgotten(release):
     pages = [str(page.relative_to(release.source)) for page in release.pages()]
-    assert {x for x in pages if release.snippets(x, "python")} == {*PLAIN_PAGES, *OTHER_PAGES}
+    known = {*PLAIN_PAGES, *OTHER_PAGES, *LATER_PAGES}
+    assert {x for x in pages if release.snippets(x, "python")} == known.intersection(pages)
 
 
 @pytest.mark.parametrize("page", PLAIN_PAGES)
 def test_a_page(release, page):
     run_page(release, page)
+
+
+@pytest.mark.since("0.2.0")
+@pytest.mark.parametrize("page", LATER_PAGES)
+def test_a_later_page(release, page, monkeypatch, capsys):
+    for part in language_model():
+        part.save_pretrained("tiny")
+    loader = transformers.AutoModelForCausalLM
+    monkeypatch.setattr(
+        loader, "from_pretrained", lambda _, load=loader.from_pretrained: load("tiny")
+    )
+    run_page(release, page)
+    tokens = capsys.readouterr().out
+    for language in ("c", "cpp"):
+        for source in release.snippets(page, language):
+            assert output_of_snippet(source, language) == tokens != ""
+    for line in "".join(release.snippets(page, "sh")).splitlines():
+        assert not line.startswith("docc ") or main(shlex.split(line)[1:]) == 0
 
 
 def test_the_page_on_kernels(release, capsys):
@@ -57,9 +86,8 @@ def test_the_page_on_deployment(release):
     np.testing.assert_allclose(np.load("results/output0.npy"), model(x).detach(), atol=1e-6)
 
     for source in release.snippets("docs/deployment.md", "cpp"):
-        Path("main.cpp").write_text(source)
-        output_of(*shlex.split(source.splitlines()[0].removeprefix("//")))
-        assert float(output_of("./a.out")) == pytest.approx(model(x)[0, 0].item(), abs=1e-5)
+        said = output_of_snippet(source, "cpp")
+        assert float(said) == pytest.approx(model(x)[0, 0].item(), abs=1e-5)
 
 
 def test_the_page_on_gpus(release, capsys):

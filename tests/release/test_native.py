@@ -1,62 +1,12 @@
 """A release's exports from C and C++, with today's headers."""
 
-import itertools
-import subprocess
 from contextlib import ExitStack
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-from .checks import assert_close, assert_same, output_of, write_safetensors
-from .releases import HERE
-
-# In the order of `docc_dtype` and of `docc_status`.
-DTYPES = [np.dtype(x) for x in ("f4", "f8", "f2", ml_dtypes.bfloat16, *"bhiqBHIQ?")]
-STATUSES = ["OK", "INPUT", "FILE", "DEVICE", "MEMORY", "INDEX", "DIVISION"]
-COMPILERS = {"c": ("gcc", "-std=c99"), "cpp": ("g++", "-std=c++17")}
-
-
-class Refusal(Exception):
-    """Its text starts with the name of the status."""
-
-
-class Client:
-    """Talks to client.c or client.cpp."""
-
-    def __init__(self, process):
-        self.process = process
-        self._answer()
-
-    def _answer(self):
-        status, _, text = self.process.stdout.readline().partition(" ")
-        assert status, f"the client has ended with status {self.process.wait()}"
-        if int(status):
-            raise Refusal(f"{STATUSES[int(status)]}: {text}")
-        return text.strip()
-
-    def ask(self, *words):
-        print(*words, file=self.process.stdin, flush=True)
-        return self._answer()
-
-    def __call__(self, *inputs):
-        numbers = map(int, self.ask("forward", len(inputs), *map(spelled, inputs)).split())
-
-        def counted():
-            return list(itertools.islice(numbers, next(numbers)))
-
-        tensors = [(DTYPES[dtype], counted(), counted()) for dtype in numbers]
-        return [np.frombuffer(bytes(data), dtype).reshape(shape) for dtype, shape, data in tensors]
-
-
-def spelled(x):
-    return " ".join(map(str, (DTYPES.index(x.dtype), x.ndim, *x.shape, x.nbytes, *x.tobytes())))
-
-
-def build(language, folder_with_headers, program):
-    flags = "-Wall", "-Werror", f"-I{folder_with_headers}/include"
-    output_of(*COMPILERS[language], *flags, HERE / f"client.{language}", "-o", program, "-ldl")
-    return program
+from .checks import assert_close, assert_same, write_safetensors
+from .clients import COMPILERS, Client, Refusal, build, spelled
 
 
 @pytest.fixture(scope="module", params=COMPILERS)
@@ -72,14 +22,10 @@ def todays_program(language, todays_export, tmp_path_factory):
 @pytest.fixture
 def load(todays_program):
     def start(path, device="cpu", program=todays_program):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        started.append(stack.enter_context(subprocess.Popen([program, path, device], **pipes)))
-        return Client(started[-1])
+        return stack.enter_context(Client.start(program, path, device))
 
-    started = []
     with ExitStack() as stack:
         yield start
-    assert {process.returncode for process in started} <= {0}
 
 
 def test_the_description_and_calls(export, load):

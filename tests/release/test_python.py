@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -194,3 +195,10 @@ def test_the_command_in_a_process_of_its_own(release):
     np.save("x.npy", export.inputs[0])
     output_of(DOCC, "run", export.folder, "x.npy", "-o", "y.npy")
     assert_same([np.load("y.npy")], export.outputs)
+
+
+def test_the_release_runs_todays_export(release, todays_export):
+    np.save("x.npy", np.float32([1, 2]))
+    command = "from docc.cli import main; raise SystemExit(main())"
+    output_of(sys.executable, "-c", command, "run", todays_export, "x.npy", env=release.environment)
+    assert_same([np.load("output0.npy")], [np.float32([2, 4])])
