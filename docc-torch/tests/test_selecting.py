@@ -86,6 +86,13 @@ def test_an_item_is_a_size_or_a_position(tmp_path):
     agrees(Forward(function), tmp_path, *inputs())
 
 
+def test_layers_take_a_selection_that_may_be_empty(tmp_path):
+    images = Forward(lambda x: x[x[:, 0] > 0].unflatten(1, (2, 2, 1)))
+    layers = nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ConvTranspose2d(3, 2, 2, 2)
+    layers[1].running_mean.normal_(), layers[1].running_var.uniform_(1, 2)
+    agrees(nn.Sequential(images, *layers).eval(), tmp_path, *inputs())
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()

@@ -12,6 +12,7 @@ import torch
 from torch._C import DispatchKey
 from torch._library.fake_impl import FakeImplCtx
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from docc.pytorch.lowerings import quantized, recurrence, resampling
 from docc.pytorch.lowerings.detection import any_number_of_boxes
@@ -35,9 +36,24 @@ def whole_recurrence() -> Iterator[None]:
         yield
 
 
-def counts_from_zero() -> AbstractContextManager[object]:
-    """torchvision's `nms` asks for its size in an old way, which takes that to be at least 2."""
-    return patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size)
+@contextmanager
+def counts_from_zero() -> Iterator[None]:
+    """Lets a size that depends on data be 0, without a question that tracing cannot answer."""
+    with (
+        # torchvision's `nms` asks for its size in an old way, which takes that to be at least 2.
+        patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
+        _replacing({aten.batch_norm.default: _batch_norm}),
+    ):
+        yield
+
+
+def _batch_norm(x: torch.Tensor, *rest: Any) -> Any:
+    """PyTorch's own begins by asking whether `x` is empty."""
+    weight, bias, mean, variance, training, momentum, eps, _ = rest
+    if training or not free_unbacked_symbols(x.shape):
+        return aten.batch_norm.default._op_dk(DispatchKey.CompositeImplicitAutograd, x, *rest)
+    norm = aten._native_batch_norm_legit_no_training.default
+    return norm(x, weight, bias, mean, variance, momentum, eps)[0]
 
 
 def whole_operators(for_aot_autograd: bool = True) -> AbstractContextManager[None]:
@@ -53,9 +69,9 @@ def checks_as_assertions() -> AbstractContextManager[None]:
     """For an export: `linalg.inv` and its like raise by an effect that only PyTorch can run."""
 
     def check(info: torch.Tensor, name: str, **_: object) -> None:
-        torch.ops.aten._assert_scalar.default((info == 0).all().item(), f"{name} has failed")
+        aten._assert_scalar.default((info == 0).all().item(), f"{name} has failed")
 
-    return _replacing({torch.ops.aten._linalg_check_errors.default: check})
+    return _replacing({aten._linalg_check_errors.default: check})
 
 
 @contextmanager
