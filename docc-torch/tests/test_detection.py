@@ -109,3 +109,18 @@ def test_a_whole_detector(exported, ops):
     (wanted,) = model([image])
     assert len(wanted["boxes"]) > 2
     torch.testing.assert_close(run(image), [*wanted.values()], rtol=1e-4, atol=1e-4)
+
+
+def test_masks_are_pasted_into_their_boxes(exported, ops):
+    from torchvision.models.detection import transform
+
+    class Paster(torch.nn.Module):
+        def forward(self, masks, boxes, scores):
+            return transform.paste_masks_in_image(masks[scores > 0], boxes[scores > 0], (23, 37))
+
+    corners = (torch.rand(30, 2, 2) * torch.tensor([37, 23])).sort(1).values
+    masks, boxes, scores = torch.rand(30, 1, 6, 6), corners.flatten(1), torch.randn(30)
+    boxes[:3] = torch.tensor([[0, 0, 37, 23], [5, 5, 5, 5], [36.5, 22.5, 37, 23]])
+    run = exported(Paster(), (masks, boxes, scores))
+    for chosen in (scores, scores.abs(), -scores.abs(), 0.5 - torch.arange(30)):
+        torch.testing.assert_close(run(masks, boxes, chosen), [Paster()(masks, boxes, chosen)])

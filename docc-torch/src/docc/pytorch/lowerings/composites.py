@@ -16,7 +16,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from docc.pytorch.lowerings import quantized, recurrence, resampling
 from docc.pytorch.lowerings.detection import any_number_of_boxes
+from docc.pytorch.lowerings.masks import any_number_of_masks
 from docc.pytorch.lowerings.packing import traceable_packing
+from docc.pytorch.lowerings.table import aten
 
 _KEYS = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 
@@ -28,6 +30,7 @@ def whole_recurrence() -> Iterator[None]:
         _replacing(recurrence.COMPOSITES),
         counts_from_zero(),
         any_number_of_boxes(),
+        any_number_of_masks(),
         traceable_packing(),
         warnings.catch_warnings(),
     ):
