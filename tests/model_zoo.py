@@ -281,6 +281,9 @@ def build(name):
             parameter.uniform_(-0.3, 0.3)
         else:
             parameter.uniform_(0.5, 1.5)
+        if ".bbox_pred." in path:
+            # R-CNNs sample noise at these boxes, which magnifies their rounding beyond the limit.
+            parameter.mul_(0.1)
     case.model.train().eval()  # Some layers have cached what they made of the old weights.
     # With a momentum of one, a batch norm takes over the statistics of the data that it sees.
     norms = [x for x in case.model.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm)]
