@@ -67,16 +67,15 @@ DOCC_INLINE float docc_times_sigmoid_float32(float a, float x) {
 
 /* (1 + erf(x / sqrt(2))) / 2, within 1.3e-7, as it would be from an erf within 2 ulp. */
 DOCC_INLINE float docc_normal_cdf_float32(float x) {
-  /* q is log2 of the tail's area. Its fit is weighted by that area, and falls on past t = 6.5. */
-  float size = __builtin_fabsf(x), t = size > 16.0f ? 16.0f : size, s = t * t;
-  float high = DOCC_FMA(DOCC_FMA(-1.8929113e-06f, t, 2.9516987e-05f), s, DOCC_FMA(-0.00014582265f, t, -0.00021937945f));
-  float low = DOCC_FMA(DOCC_FMA(0.007152323f, t, -0.05254528f), s, DOCC_FMA(-0.45919594f, t, -1.1511062f));
-  float falling = DOCC_FMA(DOCC_FMA(high, s * s, low), t, -1.0f), q = falling < -127.0f ? -127.0f : falling;
-  float shifted = q + DOCC_BIASED, r = q - (shifted - DOCC_BIASED);
-  float p = DOCC_FMA(DOCC_FMA(DOCC_FMA(0.0013264739f, r, 0.009671517f), r, 0.055507336f), r, 0.24022242f);
-  /* The bits of 2^-127 come out as zero. */
-  float tail = DOCC_FMA(DOCC_FMA(p, r, 0.693147f), r, 1.0f) * docc_from_bits(docc_bits(shifted) << 23);
-  return x < 0.0f ? tail : 1.0f - tail;
+  /* The tail beyond t has the area r * r / 2, and r is much closer to a polynomial than the area
+     is. The terms are summed in fours, or the chain of dependent steps would set the speed. */
+  float t = __builtin_fabsf(x), s = t * t, q = s * s, step = x < 0.0f ? 0.0f : 1.0f;
+  float low = DOCC_FMA(DOCC_FMA(-0.010870575f, t, -0.034695417f), s, DOCC_FMA(0.07957139f, t, 0.3989425f));
+  float middle = DOCC_FMA(DOCC_FMA(-0.0002590068f, t, 0.00016243263f), s, DOCC_FMA(0.00046963268f, t, 0.0033035064f));
+  float high = DOCC_FMA(DOCC_FMA(-3.4630126e-08f, t, 1.054831e-06f), s, DOCC_FMA(-1.3232757e-05f, t, 8.455405e-05f));
+  float fitted = DOCC_FMA(-t, DOCC_FMA(DOCC_FMA(high, q, middle), q, low), 1.0f);
+  float r = t > 5.6f ? 0.0f : fitted;
+  return DOCC_FMA(r * (0.5f - step), r, step);
 }
 #define docc_normal_cdf_float64(x) (0.5 * (1.0 + docc_erf_float64((x) * 0.70710678118654752)))
 
