@@ -198,6 +198,18 @@ def test_a_chain_needs_two_buffers():
     assert max(plan_memory(choose_layouts(traced(function, [1024]))).memory.tops) == 2 * 4096
 
 
+def test_transients_that_share_bytes_have_the_same_middle():
+    def function(x):
+        for length in (4096, 2048, 1024, 512):
+            x = x.map([length], lambda _, x=x: x.at(0))
+        return x
+
+    sdfg = choose_layouts(traced(function, [1]))
+    offsets = plan_memory(sdfg).memory.offsets.items()
+    middles = {start + sdfg.containers[name].bytes // 2 for name, start in offsets}
+    assert {4 * 2048, 4 * (4096 + 1024)} == middles
+
+
 @pytest.mark.parametrize(
     ("change", "problem"),
     [

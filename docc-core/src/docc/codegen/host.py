@@ -10,6 +10,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from docc.codegen import loops
 from docc.codegen.body import Body
@@ -23,7 +24,7 @@ from docc.sdfg.measured import Measured, upper_bound
 from docc.sdfg.nodes import SDFG, Branch, Extern, Library, Loop, Map, Measure, Native, positions
 from docc.sdfg.printer import print_node
 from docc.sdfg.scalar import Expr, equal, index, memlets, op
-from docc.sdfg.symbolic import Size, Symbol, at_most, hint, span
+from docc.sdfg.symbolic import Size, Symbol, at_most, hint, larger, span
 from docc.sdfg.terms import free
 
 CALL = Handle("call", "const docc_call *")
@@ -258,7 +259,7 @@ class _Writer:
         for number in reversed(range(len(sdfg.undo))):
             with self.body.when(intrinsic("docc_updates", CALL, dtype=int64) > number):
                 if launches := self._launches(frames[number], [sdfg.undo[number]]):
-                    self._check(self.library.scheduler.launch(self.body, launches), _LAST_FAULT)
+                    self._launch(launches, _LAST_FAULT)
 
     def _control(self, frame: _Frame, node: Extern | Native | Measure | Branch | Loop) -> None:
         def nested(which: int) -> None:
@@ -304,9 +305,20 @@ class _Writer:
                     )
                     self._launch(self._launches(frame, [x for x, new in copies if not new.reuses]))
 
-    def _launch(self, launches: Sequence[Launch]) -> None:
-        if launches:
-            self._check(self.library.scheduler.launch(self.body, launches))
+    def _launch(self, launches: Sequence[Launch], tolerated: int = 0) -> None:
+        """A thread has the same scratch in all kernels of a batch, so it stays in its cache."""
+        if not launches:
+            return
+        needs = _largest({(x.scratch, upper_bound(x.kernel.scratch)): None for x in launches})
+        top, most = (reduce(larger, sizes) for sizes in zip(*needs, strict=True))
+        self.needs[top, most] = None
+        alike = [
+            Launch(replace(x.kernel, scratch=most), x.arguments, top, x.timer)
+            if x.kernel.scratch != 0
+            else x
+            for x in launches
+        ]
+        self._check(self.library.scheduler.launch(self.body, alike), tolerated)
 
     def _launches(self, frame: _Frame, nodes: Sequence[Map | Library]) -> list[Launch]:
         return [self._launch_of(frame, node) for node in nodes if 0 not in node.shape]
@@ -321,7 +333,6 @@ class _Writer:
             kernels[task] = replace(kernel, function=function)
             self.library.on_kernel(function)
         kernel = with_symbols(kernels[task], dict(zip(task.symbols, symbols, strict=True)))
-        self.needs[frame.top, upper_bound(kernel.scratch)] = None
         self._note(Step(frame.sdfg, node, kernel.function))
         arguments: tuple[Expr | Symbol, ...] = (*(frame.addresses[n] for n in names), *symbols)
         return Launch(

@@ -4,6 +4,9 @@
 
 The largest are placed first, each in the lowest gap that its lifetime leaves. Sizes that are not
 multiples of one another, such as `64 * n` and `n * n`, cannot be compared, and get separate areas.
+
+Better than a gap is the middle of a larger transient. Each half of a team of threads writes its own
+half of both, so no cache line has to come from another die only to be overwritten.
 """
 
 from __future__ import annotations
@@ -16,6 +19,9 @@ from docc.runtime.memory import ALIGNMENT
 from docc.sdfg.measured import upper_bound
 from docc.sdfg.nodes import SDFG, MemoryPlan, Role
 from docc.sdfg.symbolic import Size, larger, round_up, terms
+
+_MIDDLES = 8
+"""How many are tried. Few large transients live at once."""
 
 
 def plan_memory(sdfg: SDFG) -> SDFG:
@@ -36,7 +42,7 @@ def _plan(sdfg: SDFG) -> MemoryPlan:
     base: Size = 0
     for unit, counts in areas.items():
         ends: dict[int, int] = defaultdict(int)
-        for name, start in _first_fit(counts, lives).items():
+        for name, start in _starts(counts, lives).items():
             offsets[name] = base + start * unit
             for position in lives[name]:
                 ends[position] = max(ends[position], start + counts[name])
@@ -55,16 +61,27 @@ def _lifetimes(sdfg: SDFG) -> dict[str, range]:
     return lives
 
 
-def _first_fit(sizes: dict[str, int], lives: dict[str, range]) -> dict[str, int]:
+def _starts(sizes: dict[str, int], lives: dict[str, range]) -> dict[str, int]:
     starts: dict[str, int] = {}
+    middles: list[int] = []
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for name in sorted(sizes, key=lambda name: -sizes[name]):
-        start = 0
-        for low, high in sorted({span for position in lives[name] for span in taken[position]}):
-            if low >= start + sizes[name]:
-                break
-            start = max(start, high)
+        size, spans = sizes[name], {span for position in lives[name] for span in taken[position]}
+        centred = ((middle - size // 2) // ALIGNMENT * ALIGNMENT for middle in middles)
+        free = (x for x in centred if all(high <= x or x + size <= low for low, high in spans))
+        if (start := next(free, None)) is None:
+            start = _lowest_gap(size, spans)
+            middles = [*middles, start + size // 2][:_MIDDLES]
         starts[name] = start
         for position in lives[name]:
-            taken[position].append((start, start + sizes[name]))
+            taken[position].append((start, start + size))
     return starts
+
+
+def _lowest_gap(size: int, spans: set[tuple[int, int]]) -> int:
+    start = 0
+    for low, high in sorted(spans):
+        if low >= start + size:
+            break
+        start = max(start, high)
+    return start
