@@ -34,12 +34,12 @@ def assert_right_everywhere(program, compiled, inputs):
         np.testing.assert_allclose(got / size, wanted / size, rtol=0, atol=tolerance)
 
 
-def winograd(program, monkeypatch, m, x, weight, padding):
+def winograd(program, monkeypatch, m, x, weight, padding, groups=1):
     def choose(site, plans):
         return next(plan for plan in plans if plan.name == f"winograd {m}")
 
     monkeypatch.setattr(implement, "cheapest", choose)
-    program.output(convolution.conv(x, weight, padding=padding))
+    program.output(convolution.conv(x, weight, padding=padding, groups=groups))
     compiled = compile_sdfg(program.sdfg, program.target)
     assert f"Winograd(m={m}" in compiled.sdfg
     return compiled
@@ -84,6 +84,25 @@ def test_winograd_finds_outliers_that_other_data_could_hide(program, monkeypatch
         inputs = random_inputs(program.sdfg)
         change(*inputs)
         assert_right_everywhere(program, compiled, inputs)
+
+
+@pytest.mark.parametrize("m", [2, 4])
+def test_each_group_has_outliers_of_its_own(program, monkeypatch, m):
+    x, weight = program.input(1, 3 * 20, 13, 13), program.parameter(3 * 40, 20, 3, 3)
+    compiled = winograd(program, monkeypatch, m, x, weight, 1, groups=3)
+    image, weight = random_inputs(program.sdfg)
+    # The first group's large values must not hide those of the second, nor share the third's taps.
+    image[:, :20] *= 1e7
+    image[0, 21, 5, 5], image[0, 59, 6, 9] = -1e7, np.nan
+    (got,), (wanted,) = (
+        outputs(program, compiled, [image, weight]),
+        interpret(program.sdfg, [image, weight]),
+    )
+    got, wanted = got.reshape(3, 40, -1), wanted.reshape(3, 40, -1)
+    size = np.abs(np.nan_to_num(wanted)).max(1, keepdims=True) + 1
+    np.testing.assert_allclose(
+        got / size, wanted / size, rtol=0, atol=harness.TOLERANCES["float32"]
+    )
 
 
 @pytest.mark.parametrize("m", [2, 4])

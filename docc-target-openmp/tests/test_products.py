@@ -89,7 +89,7 @@ def test_direct_convolution(program, seed, monkeypatch):
 @pytest.mark.parametrize("seed", range(8))
 def test_depthwise_convolution(program, seed):
     random = Random(seed)
-    for channels, multiplier in [(random.choice([16, 21, 40]), 1), (270, 1), (33, 1), (3, 2)]:
+    for channels, multiplier in [(random.choice([16, 21, 40]), 1), (270, 1), (11, 3), (3, 1)]:
         rank = random.choice([1, 2, 2, 3]) if channels < 100 else 2
         window = [random.choice([1, 3, 4, 7][: 6 - rank]) for _ in range(rank)]
         settings = {"dtype": random.choice(DTYPES), **random_steps(random)}
@@ -124,8 +124,11 @@ def test_winograd(program, seed, m, monkeypatch):
     insist_on(monkeypatch, f"winograd {m}")
     random = Random(seed * 8 + m)
     for _ in range(3):
-        channels, filters = random.choice([16, 32, 48]), random.choice([1, 16, 23, 80])
-        add_conv(program, random, channels, filters, 1, [3, 3], padding=random.choice([0, 1, 2]))
+        groups, padding = random.choice([1, 1, 2, 3]), random.choice([0, 1, 2])
+        channels, filters = random.choice([5, 16, 26, 48]), random.choice([1, 16, 23, 80])
+        add_conv(
+            program, random, groups * channels, groups * filters, groups, [3, 3], padding=padding
+        )
     assert program.check().count(f"Winograd(m={m}") == 3
 
 

@@ -28,6 +28,8 @@ _WORTH_BALANCING = 20_000
 """Less work than this is cut into equal parts, and no thread helps another."""
 _WORTH_SHARING_A_MAP = 16_000
 """Where sizes vary. Small maps come in runs, which one thread does with no barriers between."""
+_GAP = 4096
+"""Unused bytes before a thread's scratch, or a neighbour's prefetcher takes its first lines."""
 
 
 class Writer:
@@ -38,13 +40,14 @@ class Writer:
         self.is_shared: Expr = FALSE
         """For which sizes the kernel needs the team. For others, one thread is a team alone."""
 
-    def scratch(self, dtype: DType, count: Size, name: str) -> Pointer:
-        """Memory of this thread's own, for what is too large or too variable for the stack."""
-        return self._reserve("docc_scratch", dtype, count, name)
+    def scratch(self, dtype: DType, count: Size, name: str, is_common: Expr = FALSE) -> Pointer:
+        """Memory of this thread's own, for what is too large or too variable for the stack.
 
-    def common_scratch(self, dtype: DType, count: Size, name: str) -> Pointer:
-        """The same memory for all threads. They `wait` before they read what another wrote."""
-        return self._reserve("docc_common_scratch", dtype, count, name)
+        What `is_common` is the same for all threads. They `wait` before they read another's part.
+        """
+        start = _GAP if self.scratch_bytes == 0 else self.scratch_bytes
+        self.scratch_bytes = start + round_up(count * dtype.bytes, ALIGNMENT)
+        return self.body.pointer(intrinsic("docc_scratch", TEAM, is_common, start), dtype, name)
 
     @property
     def threads(self) -> Size:
@@ -53,11 +56,6 @@ class Writer:
 
     def wait(self) -> None:
         self.body.call("docc_wait", TEAM)
-
-    def _reserve(self, macro: str, dtype: DType, count: Size, name: str) -> Pointer:
-        address = intrinsic(macro, TEAM, self.scratch_bytes)
-        self.scratch_bytes = self.scratch_bytes + round_up(count * dtype.bytes, ALIGNMENT)
-        return self.body.pointer(address, dtype, name)
 
     def lanes(self, most: int, count: Size) -> AbstractContextManager[Size]:
         """The vector loop of an epilogue. Its length is `count`, which is at `most` so much."""

@@ -7,7 +7,7 @@
 /* How many items of one thread's run have been claimed: from its front in the high half of a
    counter, and from its back in the low. Kernels use the two counters in turns. */
 typedef struct {
-  _Alignas(64) uint64_t claimed[2];
+  _Alignas(128) uint64_t claimed[2];
 } docc_share;
 
 /* One thread's view of the team. */
@@ -57,7 +57,7 @@ bool docc_claim(docc_team *team, int64_t count, int64_t grain, int64_t least);
 #define docc_last(team, count) ((count) * ((team)->thread + 1) / (team)->threads)
 #define docc_others(team) ((team)->threads - 1)
 #define docc_leads(team) ((team)->thread == 0)
-#define docc_scratch(team, offset) ((team)->scratch + (offset))
-#define docc_common_scratch(team, offset) ((team)->first_scratch + (offset))
+#define docc_scratch(team, is_common, offset) \
+  (((is_common) ? (team)->first_scratch : (team)->scratch) + (offset))
 
 #endif

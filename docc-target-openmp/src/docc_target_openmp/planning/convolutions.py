@@ -14,7 +14,7 @@ from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Library, axes_of, positions
 from docc.sdfg.operations import Conv
 from docc.sdfg.scalar import Expr, all_of, equal, guarded, within
-from docc.sdfg.symbolic import Size, ceil_div, hint, span, volume
+from docc.sdfg.symbolic import Size, ceil_div, hint, round_up, span, volume
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.microkernel import tiles_for
 from docc_target_openmp.kernels.depthwise import WIDEST_WINDOW, Depthwise, by_vector
@@ -38,13 +38,10 @@ _WIDEST_GROUP = 24
 def convolution_plans(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
     weight = site.node.operands[1]
     channels = weight.shape[1]
-    in_strips = _suits_depthwise(weight, conv, cpu)
     if conv.groups > 1 and channels == 1:
-        if in_strips:
-            yield Plan("depthwise", 0, partial(_add_depthwise, site.node, conv, cpu))
-        else:
-            yield Plan("channels last", 0, partial(_add_expanded, site.node, conv))
+        yield _depthwise(site.node, conv, cpu)
     elif span(channels)[0] >= 1:
+        in_strips = _suits_depthwise(weight, conv, cpu)
         yield from (_narrow_groups if in_strips else _joined_groups)(site, conv, cpu)
         yield from _direct(site, conv, cpu)
         yield from _winograd(site, conv, cpu)
@@ -105,6 +102,19 @@ def _suits_depthwise(weight: Field, conv: Conv, cpu: Cpu) -> bool:
     return is_square and is_narrow and filters >= lanes and window[-1] <= WIDEST_WINDOW
 
 
+def _depthwise(node: Library, conv: Conv, cpu: Cpu) -> Plan:
+    """A channel that has several filters is first repeated for each."""
+    image, weight = node.operands
+    (n, channels, *pixels), filters = image.shape, weight.shape[0]
+    single = replace(conv, groups=hint(filters))
+    if not _suits_depthwise(weight, single, cpu):
+        return Plan("channels last", 0, partial(_add_expanded, node, conv))
+    each = filters // channels
+    repeated = Field.of((n, filters, *pixels), lambda n, o, *at: image.at(n, o // each, *at))
+    wider = replace(node, operands=(repeated, weight))
+    return Plan("depthwise", 0, partial(_add_depthwise, wider, single, cpu))
+
+
 def _narrow_groups(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
     node, weight = site.node, site.node.operands[1]
     group, lanes = hint(weight.shape[1]), cpu.lanes(weight.dtype)
@@ -137,34 +147,44 @@ def _by_pixel(node: Library) -> Library:
 
 
 def _winograd(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
-    node, (image, weight) = site.node, site.node.operands
-    filters, channels, *window = weight.shape
-    is_plain = window == [3, 3] and {*conv.stride, *conv.dilation, conv.groups} == {1}
+    image, weight = site.node.operands
+    is_plain = weight.shape[2:] == (3, 3) and {*conv.stride, *conv.dilation} == {1}
     if not (site.fast_math and is_plain and weight.dtype is float32 and site.is_constant(weight)):
         return
-    if channels % cpu.lanes(float32) != 0:
+    if not all(isinstance(extent, int) for extent in weight.shape):
         return
-    tile = tiles_for(cpu, float32, filters)[0]
+    product, (n, _, *pixels), used = as_product(site.node, conv), image.shape, weight.shape[1]
+    grouped = Field.of(
+        (conv.groups, n, *pixels, used), lambda g, n, y, x, c: image.at(n, g * used + c, y, x)
+    )
+    lanes, columns = cpu.lanes(float32), product.shape[-1]
+    source, matrix = _filled(grouped, -1, lanes), _filled(product.operands[1], -2, lanes)
+    channels, tile = source.shape[-1], tiles_for(cpu, float32, columns)[0]
 
     def plan(operation: Winograd) -> Plan:
         def apply(graph: Graph) -> None:
-            matrix = Field.of((3, 3, channels, filters), lambda y, x, c, o: weight.at(o, c, y, x))
             taps = packed_panels(graph, matrix, tile, 3)
             packed = graph.pack(transformed_weights(taps, operation.m))
-            source = with_contiguous_rows(graph, channels_last(image))
-            gains = graph.pack(channel_gains(weight))
-            operands = source, packed, gains, panels(matrix, tile.width, 3)
-            graph.add(replace(_by_pixel(node), operation=operation, operands=operands))
+            rows, gains = with_contiguous_rows(graph, source), graph.pack(channel_gains(matrix))
+            operands = rows, packed, gains, panels(matrix, tile.width, 3)
+            graph.add(replace(product, operation=operation, operands=operands))
 
-        points = volume(operation.patches(channels_last(image))) * operation.points
+        points = conv.groups * volume(operation.patches(source)) * operation.points
         # Each vector of each point is loaded, combined about four times, and stored.
-        transforms = 8 * hint(points * ceil_div(channels + filters, tile.lanes))
-        traffic = hint(operation.points * channels * filters) * float32.bytes
-        cost = _overlapped(tile.cycles(points, filters, channels), traffic) + transforms
-        return Plan(f"winograd {operation.m}", cost, apply, points * channels * filters)
+        transforms = 8 * hint(points * ceil_div(channels + columns, tile.lanes))
+        traffic = hint(conv.groups * operation.points * channels * columns) * float32.bytes
+        cost = _overlapped(tile.cycles(points, columns, channels), traffic) + transforms
+        return Plan(f"winograd {operation.m}", cost, apply, points * channels * columns)
 
     for m in FORMS:
-        yield plan(Winograd(m, conv.padding, filters, tile))
+        yield plan(Winograd(m, conv.padding, columns, tile))
+
+
+def _filled(field: Field, d: int, lanes: int) -> Field:
+    """With zeros that make dimension `d` a whole number of vectors."""
+    shape = list(field.shape)
+    shape[d] = round_up(shape[d], lanes)
+    return Field.of(shape, lambda *at: guarded(field.at(*at), within(at[d], field.shape[d])))
 
 
 def _overlapped(cycles: float, weight_bytes: int) -> float:

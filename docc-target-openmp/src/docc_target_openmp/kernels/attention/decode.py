@@ -19,6 +19,7 @@ from docc.codegen.loops import Pointer
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import (
+    TRUE,
     Expr,
     Memlet,
     const,
@@ -70,7 +71,8 @@ class DecodeAttention(OnlineSoftmax):
             super().write(writer, operands, store)
             return
         shape = *batch_shape, int(min(span(queries)[1], self.tallest)), most, self.features + 2
-        common, strides = writer.common_scratch(dtype, volume(shape), "parts"), dense_strides(shape)
+        common = writer.scratch(dtype, volume(shape), "parts", is_common=TRUE)
+        strides = dense_strides(shape)
 
         def held(*at: Size) -> Memlet:
             """Each part of a query has its sums, and then its peak and its total."""

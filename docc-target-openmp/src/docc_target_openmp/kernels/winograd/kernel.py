@@ -4,7 +4,7 @@ A patch of (m + 2)^2 pixels and the weights are each transformed to as many poin
 the convolution is a matrix product over the channels, and a last transform gives m^2 pixels. That
 takes 2.25 or 4 times fewer multiplications, and 1.8 or 4 times larger weights.
 
-    for each strip of patches that this thread has:
+    for each strip of one group's patches that this thread has:
       transform the patches, unless the previous strip had them too
       for each point, for each tile of patches: multiply
       transform each patch's products to pixels, and apply the epilogue
@@ -16,32 +16,30 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer, address_of
-from docc.schedule.packing import channels_first, channels_last
 from docc.sdfg.dtypes import boolean, float32, int64
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
-from docc.sdfg.operations import Conv
-from docc.sdfg.scalar import index, op
+from docc.sdfg.scalar import FALSE, Expr, all_of, fresh_axes, guarded, index, op, reduce, within
 from docc.sdfg.symbolic import Size, ceil_div, hint, smaller, symbol, volume
 from docc_target_openmp.isa.microkernel import Product, Rows, Tile, multiply
 from docc_target_openmp.kernels.gemm import store_line
 from docc_target_openmp.kernels.winograd import outliers
 from docc_target_openmp.kernels.winograd.transforms import input_routine, output_routine
-from docc_target_openmp.threading.partition import balanced_block, strips
+from docc_target_openmp.threading.partition import Strip, balanced_block, strips
 from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
 
 
 @dataclass(frozen=True)
 class Winograd(CpuOperation):
-    """Gives [n, h', w', columns], from these operands:
+    """Gives [group, n, h', w', columns], from these operands:
 
-    - the image [n, h, w, c]: plain float32 memory, in whole vectors of contiguous channels;
+    - the image [group, n, h, w, c]: plain float32 memory, in whole vectors of contiguous channels;
     - the `transformed_weights` and the `channel_gains`, both dense;
-    - the taps [panel, 3, 3, c, lane]. Only outliers need them, so they may be any formula.
+    - the taps [group, panel, 3, 3, c, lane]. Only outliers need them, so they may be any formula.
     """
 
     m: int
@@ -55,64 +53,81 @@ class Winograd(CpuOperation):
 
     def pixels(self, image: Field) -> list[Size]:
         return [
-            size + 2 * pad - 2 for size, pad in zip(image.shape[1:3], self.padding, strict=True)
+            size + 2 * pad - 2 for size, pad in zip(image.shape[2:4], self.padding, strict=True)
         ]
 
     def patches(self, image: Field) -> list[Size]:
-        return [image.shape[0], *(ceil_div(size, self.m) for size in self.pixels(image))]
+        """Of one group."""
+        return [image.shape[1], *(ceil_div(size, self.m) for size in self.pixels(image))]
 
     def expand(self, graph: Graph, *operands: Field) -> Field:
         (image, *_, taps), width = operands, self.tile.width
-        shape = (self.columns, image.shape[-1], 3, 3)
-        weight = Field.of(shape, lambda o, c, y, x: taps.at(o // width, y, x, c, o % width))
-        conv = Conv((1, 1), self.padding, (1, 1), 1)
-        return channels_last(conv.expand(graph, channels_first(image), weight))
+
+        def element(g: Size, n: Size, y: Size, x: Size, o: Size) -> Expr:
+            i, j, c = axes = fresh_axes(taps.shape[2:-1])
+            pixel = y + i - self.padding[0], x + j - self.padding[1]
+            value = guarded(image.at(g, n, *pixel, c), all_of(map(within, pixel, image.shape[2:4])))
+            return reduce("add", axes, value * taps.at(g, o // width, i, j, c, o % width))
+
+        return Field.of((*image.shape[:2], *self.pixels(image), self.columns), element)
 
     def write(self, writer: Writer, operands: Sequence[Field], store: StoreCallback) -> None:
         (image, weights, gains, taps), body, tile = operands, writer.body, self.tile
-        channels, panels = hint(image.shape[-1]), weights.shape[0]
+        channels, (groups, panels) = hint(image.shape[-1]), weights.shape[:2]
         rows = Rows(volume(self.patches(image)), tile.rows)
         block = balanced_block(rows.tiles, self._block_tiles(writer, channels))
         # One vector of padding keeps the points of a patch out of one another's cache sets.
         plane, line = channels + tile.lanes, tile.width
         in_stride, out_stride = self.points * plane, self.points * line + tile.lanes
-        # Where all threads need all patches, each transforms some for the others too.
-        is_common = isinstance(rows.total, int) and rows.total > 1 and rows.tiles == block
-        reserve, held = writer.common_scratch if is_common else writer.scratch, block * tile.rows
+        # Where all threads need all patches, each transforms some for the others too. In a team
+        # of two, fetching those from the other's cache can take longer than transforming them.
+        is_one_block = groups == 1 and rows.tiles == block and hint(rows.total) > 1
+        is_common = op("lt", 2, writer.threads) if is_one_block else FALSE
+        reserve, held = partial(writer.scratch, is_common=is_common), block * tile.rows
         inputs = reserve(float32, held * in_stride, "inputs")
         addresses = reserve(int64, held * self.points, "addresses")
         has_outlier = reserve(boolean, held, "has_outlier")
         products = writer.scratch(float32, held * out_stride, "products")
         zeros, direct = writer.zeros(float32, channels), _Direct(writer, self.m, tile, taps)
         held_from, held_to = (body.variable(index(0), name) for name in ("held_from", "held_to"))
-        cycles = rows.total * self.points * channels * panels * tile.vectors
+        cycles = groups * rows.total * self.points * channels * panels * tile.vectors
 
-        def transform(base: Size, first: Size, last: Size) -> None:
+        def transform(group: Size, base: Size, first: Size, last: Size) -> None:
             with body.loop(rows.total, "rolled", "patch", start=first, stop=last) as patch:
                 (n, *corner), extents = self._outputs(writer, image, patch)
                 listed = addresses.moved((patch - base) * self.points)
-                self._list_pixels(writer, image, n, corner, zeros, listed)
+                self._list_pixels(writer, image, group, n, corner, zeros, listed)
                 target = inputs.moved((patch - base) * in_stride)
                 energies = body.array(float32, outliers.parts(self.m), "energies")
-                routine, measuring = input_routine(self.m, tile.lanes), address_of(gains.at(0))
-                body.call(routine, listed, channels, target, plane, measuring, energies)
+                measuring = address_of(gains.at(group, 0))
+                body.call(
+                    input_routine(self.m, tile.lanes),
+                    listed,
+                    channels,
+                    target,
+                    plane,
+                    measuring,
+                    energies,
+                )
                 found = outliers.has_outlier(self.m, energies, *extents)
                 body.store(has_outlier.at(patch - base), found)
 
-        if is_common:
-            with writer.shares(rows.total, cycles) as (first, last):
-                transform(0, first, last)
-            writer.wait()
-        with strips(writer, 1, rows.tiles, block, panels, 1, cycles) as strip:
+        if is_one_block:
+            with body.when(is_common):
+                with writer.shares(rows.total, cycles) as (first, last):
+                    transform(0, 0, first, last)
+                writer.wait()
+                body.assign(held_to, index(rows.total))
+        with strips(writer, groups, rows.tiles, block, panels, 1, cycles) as strip:
             base, first, last = (rows.start(body, t) for t in (strip.base, strip.first, strip.last))
-            if not is_common:
-                with body.when((index(first) < held_from) | (index(last) > held_to)):
-                    transform(base, first, last)
-                    body.assign(held_from, index(first))
-                    body.assign(held_to, index(last))
+            low, high = (index(strip.batch * rows.total + end) for end in (first, last))
+            with body.when((low < held_from) | (high > held_to)):
+                transform(strip.batch, base, first, last)
+                body.assign(held_from, low)
+                body.assign(held_to, high)
 
             pace = body.size(smaller(ceil_div(line * 4, strip.tiles), 64), 65, "pace")
-            panel = address_of(weights.at(strip.panel, 0, 0, 0, 0))
+            panel = address_of(weights.at(strip.batch, strip.panel, 0, 0, 0, 0))
             with (
                 body.loop(self.points, "rolled", "point") as point,
                 body.loop(rows.tiles, "rolled", "tile", start=strip.first, stop=strip.last) as t,
@@ -135,11 +150,11 @@ class Winograd(CpuOperation):
                 pixels = body.array(float32, self.m**2 * line, "pixels")
                 with body.when(has_outlier.at(patch - base)):
                     listed = addresses.moved((patch - base) * self.points)
-                    direct.convolve(listed, strip.panel, pixels)
+                    direct.convolve(listed, strip, pixels)
                 with body.otherwise():
                     source = products.moved((patch - base) * out_stride)
                     body.call(output_routine(self.m, tile.lanes, line), source, pixels)
-                self._store_patch(writer, image, patch, pixels, strip.panel, store)
+                self._store_patch(writer, image, patch, pixels, strip, store)
 
     def _block_tiles(self, writer: Writer, channels: int) -> int:
         patch_bytes = self.points * (channels + self.tile.width) * 4
@@ -156,15 +171,17 @@ class Winograd(CpuOperation):
         self,
         writer: Writer,
         image: Field,
+        group: Size,
         n: Size,
         corner: Sequence[Size],
         zeros: Pointer,
         addresses: Pointer,
     ) -> None:
         body, side = writer.body, self.m + 2
+        own = Field.of(image.shape[1:], partial(image.at, group))
         with body.loop(side, "rolled") as i, body.loop(side, "unrolled") as j:
             y, x = corner[0] + i - self.padding[0], corner[1] + j - self.padding[1]
-            writer.list_address(addresses.at(i * side + j), image, (n, y, x, 0), zeros)
+            writer.list_address(addresses.at(i * side + j), own, (n, y, x, 0), zeros)
 
     def _store_patch(
         self,
@@ -172,14 +189,14 @@ class Winograd(CpuOperation):
         image: Field,
         patch: Size,
         pixels: Pointer,
-        panel: Size,
+        strip: Strip,
         store: StoreCallback,
     ) -> None:
         body, m, width = writer.body, self.m, self.tile.width
         (n, top, left), (tall, wide) = self._outputs(writer, image, patch)
         with body.loop(m, "rolled", stop=tall) as i, body.loop(m, "rolled", stop=wide) as j:
-            at, line = (n, top + i, left + j), pixels.moved((i * m + j) * width)
-            store_line(writer, store, at, self.columns, panel, width, line)
+            at, line = (strip.batch, n, top + i, left + j), pixels.moved((i * m + j) * width)
+            store_line(writer, store, at, self.columns, strip.panel, width, line)
 
 
 class _Direct:
@@ -187,21 +204,24 @@ class _Direct:
 
     def __init__(self, writer: Writer, m: int, tile: Tile, taps: Field) -> None:
         self._body, self._routine, self._taps = writer.body, _direct_routine(m, tile), taps
-        self._packed = writer.scratch(float32, volume(taps.shape[1:]), "taps")
-        self._patch = writer.scratch(float32, (m + 2) ** 2 * taps.shape[3], "patch")
+        self._packed = writer.scratch(float32, volume(taps.shape[2:]), "taps")
+        self._patch = writer.scratch(float32, (m + 2) ** 2 * taps.shape[4], "patch")
         self._panel = writer.body.variable(index(-1), "packed_panel")
 
-    def convolve(self, addresses: Pointer, panel: Size, pixels: Pointer) -> None:
-        body, (*_, channels, width) = self._body, self._taps.shape
-        with body.when(op("ne", self._panel, index(panel))):
+    def convolve(self, addresses: Pointer, strip: Strip, pixels: Pointer) -> None:
+        body, (_, panels, _, _, channels, width) = self._body, self._taps.shape
+        number = index(strip.batch * panels + strip.panel)
+        with body.when(op("ne", self._panel, number)):
             with (
                 body.loop(width, "rolled", "lane") as lane,
                 body.loop(channels, "rolled", "c") as c,
                 body.loop(9, "rolled", "tap") as tap,
             ):
                 place = self._packed.at((tap * channels + c) * width + lane)
-                body.store(place, self._taps.at(panel, tap // 3, tap % 3, c, lane))
-            body.assign(self._panel, index(panel))
+                body.store(
+                    place, self._taps.at(strip.batch, strip.panel, tap // 3, tap % 3, c, lane)
+                )
+            body.assign(self._panel, number)
         body.call(self._routine, addresses, channels, self._packed, self._patch, pixels)
 
 

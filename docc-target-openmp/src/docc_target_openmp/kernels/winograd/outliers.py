@@ -35,15 +35,15 @@ _LARGEST_RATIO = 1024
 """Of a patch's energy to a core's. On even data it is 4 or 9, and errors grow with its root."""
 
 
-def channel_gains(weight: Field) -> Field:
+def channel_gains(weights: Field) -> Field:
     """The energy of each input channel's weights, which tells how much its pixels matter."""
-    filters, channels, *window = weight.shape
+    groups, *window, channels, columns = weights.shape
 
-    def element(c: Size) -> Expr:
-        o, *tap = axes = fresh_axes([filters, *window])
-        return reduce("add", axes, weight.at(o, c, *tap) * weight.at(o, c, *tap))
+    def element(g: Size, c: Size) -> Expr:
+        o, *tap = axes = fresh_axes([columns, *window])
+        return reduce("add", axes, weights.at(g, *tap, c, o) * weights.at(g, *tap, c, o))
 
-    return Field.of([channels], element)
+    return Field.of([groups, channels], element)
 
 
 def parts(m: int) -> int:

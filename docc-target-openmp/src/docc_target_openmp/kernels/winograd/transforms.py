@@ -78,18 +78,19 @@ FORMS = {
 
 
 def transformed_weights(weights: Field, m: int) -> Field:
-    """[panel, 3, 3, c, lane] at the points: [panel, m + 2, m + 2, c, lane]."""
+    """[group, panel, 3, 3, c, lane] at the points: [group, panel, m + 2, m + 2, c, lane]."""
 
-    def element(panel: Size, y: Size, x: Size, c: Size, lane: Size) -> Expr:
+    def element(g: Size, panel: Size, y: Size, x: Size, c: Size, lane: Size) -> Expr:
         def factor(point: Size, tap: int) -> Expr:
             return _pick([const(row[tap], float32) for row in FORMS[m].weight], point)
 
         total: Expr = const(0, float32)
         for i, j in itertools.product(range(3), repeat=2):
-            total = op("fma", factor(y, i) * factor(x, j), weights.at(panel, i, j, c, lane), total)
+            weight = weights.at(g, panel, i, j, c, lane)
+            total = op("fma", factor(y, i) * factor(x, j), weight, total)
         return total
 
-    return Field.of((weights.shape[0], m + 2, m + 2, *weights.shape[3:]), element)
+    return Field.of((*weights.shape[:2], m + 2, m + 2, *weights.shape[4:]), element)
 
 
 @cache
