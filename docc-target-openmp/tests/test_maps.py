@@ -81,6 +81,19 @@ def test_statistics_of_interleaved_groups_stay_apart_and_accurate(program):
 
 
 @pytest.mark.parametrize("seed", range(5))
+def test_statistics_along_a_strided_axis_get_maps_of_their_own(program, seed):
+    batch = program.symbol(2) if seed % 2 else 2
+    pixels = program.input(batch, 21, 19, 23, order=[0, 2, 3, 1])
+    program.output(normalization.softmax(views.reshape(pixels, (batch, 21, 19 * 23))))
+    sound = program.input(1, 20, 1100, order=[0, 2, 1])
+    program.output(normalization.group_norm(sound, 20, None, None))
+    inputs = random_inputs(program.sdfg, program.sizes)
+    inputs[0][1, 3, 4, 5], inputs[1][0, 7, 9] = -np.inf, np.nan
+    stores = re.findall(r"^ +o\d+\[.*", program.check(inputs), re.MULTILINE)
+    assert len(stores) == 2 and not any(" for " in store for store in stores)
+
+
+@pytest.mark.parametrize("seed", range(5))
 def test_rows_that_end_within_a_vector(program, seed):
     for length in (7, 21, 77):
         x = program.input(5, length)

@@ -94,7 +94,8 @@ def test_depthwise_convolution(program, seed):
         window = [random.choice([1, 3, 4, 7][: 6 - rank]) for _ in range(rank)]
         settings = {"dtype": random.choice(DTYPES), **random_steps(random)}
         add_conv(program, random, channels, channels * multiplier, channels, window, **settings)
-    assert program.check().count("Depthwise") == 3
+    fills_a_vector = program.target.cpu.lanes(settings["dtype"]) <= 3
+    assert program.check().count("Depthwise") == 3 + fills_a_vector
 
 
 @pytest.mark.parametrize("seed", range(5))

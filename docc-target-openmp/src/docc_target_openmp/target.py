@@ -36,9 +36,17 @@ class Sequential(Target):
     def pipeline(self, passes: list[Pass]) -> list[Pass]:
         from docc.passes.layout import choose_layouts
         from docc_target_openmp.planning.group_statistics import split_group_statistics
+        from docc_target_openmp.planning.strided_statistics import store_strided_statistics
         from docc_target_openmp.threading.long_reductions import split_long_reductions
 
-        return [*passes, split_group_statistics, split_long_reductions, choose_layouts]
+        return [
+            *passes,
+            split_group_statistics,
+            store_strided_statistics,
+            choose_layouts,
+            split_long_reductions,
+            choose_layouts,
+        ]
 
     def scheduler(self, symbols: Sequence[Symbol]) -> Scheduler:
         from docc_target_openmp.scheduler import CpuScheduler
