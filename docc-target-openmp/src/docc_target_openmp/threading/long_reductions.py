@@ -33,8 +33,10 @@ def _is_long(sdfg: SDFG, stage: Reduce, outer: Sequence[Axis]) -> bool:
     along = any(coefficient(offset, axis) == 1 for offset in offsets for axis in stage.axes)
     if along or not side_by_side:
         return results <= 4
+    # The rows of an image are best summed by the threads that wrote them.
+    is_image = len(stage.axes) > 1 and terms >= 128 and results <= 4096
     # A few columns of a large array would be read from memory in short pieces.
-    return terms >= 512 and (results <= 256 or results * terms >= 1 << 20)
+    return is_image or (terms >= 512 and (results <= 256 or results * terms >= 1 << 20))
 
 
 def _offsets(sdfg: SDFG, stage: Reduce) -> list[Size]:
