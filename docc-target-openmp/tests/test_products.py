@@ -148,6 +148,22 @@ def test_strict_math_has_no_winograd(program):
     assert "Winograd" not in program.check(threads=[2], math="strict")
 
 
+@pytest.mark.parametrize(
+    ("batch", "scales", "is_moved"),
+    [
+        (1, (1, 24, 1, 1), True),
+        (2, (24, 1, 1), True),
+        (2, (2, 24, 1, 1), False),
+        (1, (9, 1), False),
+    ],
+)
+def test_a_scale_for_each_channel_moves_into_small_weights(program, batch, scales, is_moved):
+    x = program.input(batch, 24, 9, 11, order=[0, 2, 3, 1]) * program.input(*scales)
+    program.output(convolution.conv(x, program.parameter(7, 24, 1, 1)))
+    assert bool(re.search(r"p\d\[[^]]*\] \* x\d", program.check())) == is_moved
+    assert not re.search(r"p\d\[[^]]*\] \* x\d", repr(program.optimised(fast_math=False)))
+
+
 def test_a_team_of_64_shares_every_kind_of_kernel(program):
     x = program.input(1, 16, 30, 30)
     x = convolution.conv(x, program.parameter(32, 16, 3, 3), padding=1)

@@ -7,9 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from docc.passes.implement import Plan, Site
-from docc.sdfg.dtypes import bfloat16
 from docc.sdfg.graph import Graph
-from docc.sdfg.nodes import Field, Map
 from docc.sdfg.operations import (
     Argsort,
     Attending,
@@ -19,7 +17,6 @@ from docc.sdfg.operations import (
     Matmul,
     Scan,
 )
-from docc.sdfg.scalar import Memlet, Op
 from docc.sdfg.symbolic import span, volume
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.microkernel import Tile
@@ -28,6 +25,7 @@ from docc_target_openmp.kernels.ordered import MergeSort, RunningScan
 from docc_target_openmp.planning.attention import attention_plan
 from docc_target_openmp.planning.convolutions import convolution_plans
 from docc_target_openmp.planning.integers import grouped_plans, integer_plans
+from docc_target_openmp.planning.operands import unrounded, with_scaled_weights
 from docc_target_openmp.planning.packing import (
     packed_panels,
     tile_choices,
@@ -41,7 +39,9 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
         and not cpu.multiplies_pairs
         and isinstance(site.node.operation, Matmul | Conv)
     ):
-        site = _unrounded(site)
+        site = unrounded(site)
+    if site.fast_math and isinstance(site.node.operation, Conv):
+        site = with_scaled_weights(site, site.node.operation)
     node = site.node
     if any(0 in operand.shape for operand in node.operands):
         return
@@ -61,17 +61,6 @@ def plans_for(site: Site, cpu: Cpu) -> Iterator[Plan]:
             yield Plan("running", 0, lambda g: g.add(replace(node, operation=RunningScan(name))))
         case Argsort(descending):
             yield Plan("merge", 0, lambda g: g.add(replace(node, operation=MergeSort(descending))))
-
-
-def _unrounded(site: Site) -> Site:
-    """Without the rounding of a first operand that its kernel would have to widen again."""
-    x, *others = site.node.operands
-    if x.dtype is not bfloat16 or not isinstance(x.value, Memlet):
-        return site
-    match [node for node in site.sdfg.body if x.value.container in node.writes]:
-        case [Map(axes, target, Op("narrow", (Memlet() as wide,)))] if Field(axes, target) == x:
-            return replace(site, node=replace(site.node, operands=(Field(axes, wide), *others)))
-    return site
 
 
 def _matmul(site: Site, cpu: Cpu) -> Iterator[Plan]:
