@@ -94,6 +94,21 @@ def test_the_programs_of_transformers_exporters(cache, tmp_path):
             close(*pair)
 
 
+def test_the_two_programs_of_the_wrapper_for_encoder_decoders(tmp_path):
+    model, source = t5(), torch.randint(2, 50, (1, 7))
+    model.generation_config.cache_implementation = "static"
+    wrapper = executorch.Seq2SeqLMExportableModule(model, max_cache_length=8).export()
+    encode, decode = (
+        GraphExecutor(docc.pytorch.export(program, None, tmp_path / str(n)))
+        for n, program in enumerate([wrapper.exported_encoder, wrapper.exported_decoder])
+    )
+    (encoded,), tokens = encode(source), torch.tensor([[0, 5, 9]])
+    # The wrapper leaves out the scale that T5 puts before its last layer.
+    wanted = model(source, decoder_input_ids=tokens).logits * model.config.d_model**0.5
+    for at in range(3):
+        close(decode(tokens[:, [at]], encoded, [at])[0], wanted[:, [at]])
+
+
 def test_t5_at_any_length(tmp_path):
     model = t5()
     session = EXAMPLE["export"](model, torch.ones(1, 12, dtype=torch.int64), 10, tmp_path, True)
