@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from docc.compiler import compile_sdfg
+from docc.compiler import Options, compile_sdfg
 from docc.ops import activations, convolution, products, views
 from docc.passes import implement
 from docc.sdfg import interpret
@@ -162,6 +162,12 @@ def test_a_scale_for_each_channel_moves_into_small_weights(program, batch, scale
     program.output(convolution.conv(x, program.parameter(7, 24, 1, 1)))
     assert bool(re.search(r"p\d\[[^]]*\] \* x\d", program.check())) == is_moved
     assert not re.search(r"p\d\[[^]]*\] \* x\d", repr(program.optimised(fast_math=False)))
+
+
+def test_a_scaled_image_may_meet_rounded_weights(program):
+    x = program.input(1, 32, 16, 16) * program.input(32, 1, 1)
+    program.output(x, convolution.conv(x, program.parameter(32, 32, 1, 1)))
+    assert "bfloat16" in compile_sdfg(program.sdfg, program.target, Options(quantize="bf16")).sdfg
 
 
 def test_a_team_of_64_shares_every_kind_of_kernel(program):

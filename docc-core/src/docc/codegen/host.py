@@ -125,7 +125,8 @@ def host_body(symbols: Sequence[Symbol], launches: Sequence[Launch] | None = Non
 
     With `launches`, it reads only the sizes that they need: `docc_prepare` is given none.
     """
-    needed = {v for x in launches or () for term in (*x.arguments, x.scratch) for v in free(term)}
+    terms = (term for x in launches or () for term in (*x.arguments, x.scratch, x.kernel.scratch))
+    needed = {variable for term in terms for variable in free(term)}
     return _reading_sizes(symbols, symbols if launches is None else needed)
 
 

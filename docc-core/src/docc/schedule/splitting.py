@@ -29,12 +29,10 @@ def split_stages(
 ) -> SDFG:
     """Replace each stage that `is_long` by its value `in_parts`.
 
-    Both get the stage, and the axes of the map on which it depends. Updates stay as they are, and
-    so do the maps that write one of the `skipped` containers.
+    Both get the stage, and the axes of the map on which it depends.
     """
-    graph = Graph.refilling(sdfg)
 
-    def with_parts(node: Map) -> Map:
+    def with_parts(graph: Graph, node: Map) -> Map:
         def rule(term: Term, visit: Visit) -> Expr | None:
             if not isinstance(term, Reduce):
                 return None
@@ -48,10 +46,19 @@ def split_stages(
 
         return replace(node, value=rewrite(node.value, rule))
 
+    return split_maps(sdfg, with_parts, skipped)
+
+
+def split_maps(sdfg: SDFG, split: Callable[[Graph, Map], Map], skipped: Collection[str]) -> SDFG:
+    """Replace each map by the nodes that `split` adds to the graph, and the map that it gives.
+
+    Updates stay as they are, and so do the maps that write one of the `skipped` containers.
+    """
+    graph = Graph.refilling(sdfg)
     for node in sdfg.body:
         graph.origin = node.origin
         if isinstance(node, Map) and not node.update and node.writes[0] not in skipped:
-            node = with_parts(node)
+            node = split(graph, node)
         graph.add(node)
     return graph.finish()
 

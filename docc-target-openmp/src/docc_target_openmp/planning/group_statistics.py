@@ -18,7 +18,7 @@ from dataclasses import replace
 from functools import cache
 
 from docc.passes.usage import constants
-from docc.schedule.splitting import reduce_parts
+from docc.schedule.splitting import reduce_parts, split_maps
 from docc.sdfg import SDFG, Field, Graph, Map
 from docc.sdfg.scalar import Expr, Reduce, may_fault, memlets, reduce, stages
 from docc.sdfg.symbolic import Axis, Size, coefficient, hint, volume
@@ -32,13 +32,7 @@ _FEWEST_PIXELS = 32
 
 def split_group_statistics(sdfg: SDFG) -> SDFG:
     """It must follow `choose_layouts`."""
-    graph, constant = Graph.refilling(sdfg), constants(sdfg)
-    for node in sdfg.body:
-        graph.origin = node.origin
-        if isinstance(node, Map) and not node.update and node.writes[0] not in constant:
-            node = _split(graph, node)
-        graph.add(node)
-    return graph.finish()
+    return split_maps(sdfg, _split, constants(sdfg))
 
 
 def _split(graph: Graph, node: Map) -> Map:

@@ -30,7 +30,8 @@ def with_scaled_weights(site: Site, conv: Conv) -> Site:
     image, weight = site.node.operands
     is_pointwise = conv.groups == 1 and volume(weight.shape[2:]) == 1
     is_small = hint(volume(weight.shape)) * _DEARER <= hint(volume(image.shape))
-    match is_pointwise and is_small and image.dtype is float32 and _definition(site, image):
+    is_single = image.dtype is weight.dtype is float32
+    match is_pointwise and is_small and is_single and _definition(site, image):
         case Op("mul", (Memlet() as a, Memlet() as b)) if a.guard is b.guard is TRUE:
             for x, scale in ((a, b), (b, a)):
                 if {axis for axis in scale.free if isinstance(axis, Axis)} == {image.axes[1]}:

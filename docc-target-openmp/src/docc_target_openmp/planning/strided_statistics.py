@@ -17,6 +17,7 @@ from dataclasses import replace
 from functools import cache
 
 from docc.passes.usage import constants
+from docc.schedule.splitting import split_maps
 from docc.sdfg import SDFG, Field, Graph, Map
 from docc.sdfg.scalar import Expr, Memlet, Reduce, may_fault, memlets, stages
 from docc.sdfg.symbolic import Axis, coefficient, hint, volume
@@ -32,15 +33,14 @@ _TALLEST_COLUMN = 1024
 
 def store_strided_statistics(sdfg: SDFG) -> SDFG:
     """It must follow `choose_layouts`."""
-    graph, constant = Graph.refilling(sdfg), constants(sdfg)
-    for node in sdfg.body:
-        graph.origin = node.origin
-        if isinstance(node, Map) and not node.update and node.writes[0] not in constant:
-            outer = [a for a in node.axes if any(a in stage.free for stage in stages(node.value))]
-            if _gains(graph, node, outer):
-                node = replace(node, value=_from_tables(graph, node.value, outer))
-        graph.add(node)
-    return graph.finish()
+    return split_maps(sdfg, _split, constants(sdfg))
+
+
+def _split(graph: Graph, node: Map) -> Map:
+    outer = [axis for axis in node.axes if any(axis in stage.free for stage in stages(node.value))]
+    if not _gains(graph, node, outer):
+        return node
+    return replace(node, value=_from_tables(graph, node.value, outer))
 
 
 def _gains(graph: Graph, node: Map, outer: Sequence[Axis]) -> bool:
