@@ -118,7 +118,7 @@ DAMAGE = [
     (fifo(MANIFEST), "not a regular file"),
     (lambda folder: os.truncate(folder / MANIFEST, 1 << 30), "the limit is 16777216"),
     (lambda folder: (folder / MANIFEST).write_text("[" * 100_000), "truncated or is not JSON"),
-    (swap(MANIFEST, b'_version": 1', b'_version": 2'), "version 2, but this .* reads version 1"),
+    (swap(MANIFEST, b'_version": 1', b'_version": 3'), "version 3, but this .* versions up to 2"),
     (swap(MANIFEST, b'"model_id": "', b'"model_id": "f'), "model [0-9a-f]{32}, but expected f"),
     (swap(MANIFEST, b'"file"', b'"name"'), "incomplete"),
     (swap(MANIFEST, b"openmp.so", b"../copy/openmp.so"), "incomplete|is not in"),

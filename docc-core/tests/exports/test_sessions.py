@@ -16,6 +16,7 @@ from docc.model import Entry, Model
 from docc.ops import creation
 from docc.plugins import find_target
 from docc.runtime import GraphExecutor, instance
+from docc.runtime.manifest import read_manifest
 from docc.sdfg import Graph, Role
 
 
@@ -41,6 +42,10 @@ def test_sessions_run_at_once_and_each_keeps_its_own_state(folder, device):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(use, range(40))) == [[n, n + 5, n + 1, 2] for n in range(40)]
+
+
+def test_state_needs_a_version_that_readers_without_state_refuse(folder):
+    assert read_manifest(folder)["format_version"] == 2
 
 
 def test_the_executors_own_state_moves_with_it(folder):

@@ -11,7 +11,7 @@ from docc.errors import OptionError
 from docc.model import Model
 from docc.model.description import describe
 from docc.plugins import Target
-from docc.runtime.manifest import FORMAT_VERSION, Bundle, crc_of
+from docc.runtime.manifest import Bundle, crc_of
 
 
 def compile_bundle(
@@ -38,5 +38,6 @@ def compile_bundle(
                 "crc32": crc_of(contents[file]),
             }
         )
-    manifest = {"format_version": FORMAT_VERSION, "libraries": listed, **description}
+    # A reader of version 1 knows no state, and would lose it.
+    manifest = {"format_version": 2 if model.state else 1, "libraries": listed, **description}
     return Bundle(model.name, manifest, contents), builds

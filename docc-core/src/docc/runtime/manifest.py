@@ -13,7 +13,7 @@ from typing import Any
 
 from docc.errors import FormatError
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = 1, 2
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer.json"
@@ -89,10 +89,10 @@ def read_manifest(folder: Path) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is truncated or is not JSON: {error}") from None
     match manifest:
-        case {"format_version": version} if version != FORMAT_VERSION:
+        case {"format_version": version} if version not in FORMAT_VERSIONS:
             raise FormatError(
-                f"{path} has format version {version}, but this docc reads version "
-                f"{FORMAT_VERSION}. Upgrade docc-core, or export the model again."
+                f"{path} has format version {version}, but this docc reads versions up to "
+                f"{FORMAT_VERSIONS[-1]}. Upgrade docc-core, or export the model again."
             )
         case {"format_version": _, "model_id": stated, "libraries": [_, *_] as libraries} if all(
             key in manifest for key in _IDENTIFYING

@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 
 #define DOCC_ABI_VERSION 1    /* Of the structures below. */
-#define DOCC_FORMAT_VERSION 1 /* Of the folder. */
+#define DOCC_FORMAT_VERSION 2 /* Of the folder: the latest. */
 #define DOCC_MAX_RANK 16
 #define DOCC_MAX_HEADER_BYTES (16 << 20) /* Of a manifest, and of the header of a weights file. */
 

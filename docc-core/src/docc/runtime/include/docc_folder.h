@@ -97,10 +97,11 @@ static inline docc_status docc_read_manifest_(const char *folder, char **text, d
     return docc_fail_(error, DOCC_ERROR_FILE, "%s is truncated or is not JSON", path);
   const char *at = *text;
   docc_next_(&at, "format_version", version);
-  if (strtol(version, NULL, 10) == DOCC_FORMAT_VERSION) return DOCC_OK;
+  long number = strtol(version, NULL, 10);
+  if (number >= 1 && number <= DOCC_FORMAT_VERSION) return DOCC_OK;
   return docc_fail_(error, DOCC_ERROR_FILE,
-                    "%s has format version %s, but this docc.h reads version %d. Build with the "
-                    "headers that came with the model.", path, version, DOCC_FORMAT_VERSION);
+                    "%s has format version %s, but this docc.h reads versions up to %d. Build with "
+                    "the headers that came with the model.", path, version, DOCC_FORMAT_VERSION);
 }
 
 /* The CRC-32 of zlib. */
