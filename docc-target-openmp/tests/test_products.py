@@ -259,3 +259,13 @@ def test_bfloat16_weights_are_woven_on_avx2(program, machine):
         weight = program.parameter(depth, columns, dtype=bfloat16)
         program.output(products.matmul(program.input(rows, depth, dtype=bfloat16), weight, float32))
     assert program.check().count("_woven") == 2
+
+
+def test_winograd_kernels_that_differ_in_their_epilogues_share_the_rest(program):
+    x = program.input(1, 64, 28, 28)
+    for finish in (lambda y: y + 1, lambda y: y * y, lambda y: y - 2):
+        program.output(finish(convolution.conv(x, program.parameter(64, 64, 3, 3), padding=1)))
+    program.check()
+    source = compile_sdfg(program.sdfg, program.target).source
+    defined = re.findall(r"^void winograd_(multiply|\d+\()", source, re.MULTILINE)
+    assert (len(defined), defined.count("multiply")) == (4, 1)

@@ -6,6 +6,7 @@ on which it does not depend: that is how the stages of a map come to run once pe
 
 from __future__ import annotations
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -23,6 +24,7 @@ from docc.codegen.loops import (
     Statement,
     intrinsic,
 )
+from docc.codegen.printer import C, print_function
 from docc.sdfg.dtypes import DType, int64
 from docc.sdfg.primitives import FAULTING
 from docc.sdfg.scalar import (
@@ -132,6 +134,19 @@ class Body:
         last = self._scopes[-1].statements.pop()
         assert isinstance(last, loops.If)
         return self._compound(lambda block: replace(last, otherwise=block))
+
+    @contextmanager
+    def apart(self, name: str) -> Iterator[None]:
+        """The block becomes a function, which is compiled once for all that have an equal one.
+
+        It must assign to no variable from outside, and use each buffer with its own type.
+        """
+        with self._nested(conditional=True) as scope:
+            yield
+        block, callees = tuple(scope.statements), tuple(self._callees.values())
+        function = Function(name, loops.needs(block), block, "part", None, callees)
+        digest = hashlib.sha256(print_function(function, C).encode()).hexdigest()[:16]
+        self.call(replace(function, name=f"{name}_{digest}"), *function.parameters)
 
     # Values and storage
 

@@ -184,6 +184,28 @@ class Function:
     comment: str = ""
 
 
+def needs(block: Block) -> tuple[Name, ...]:
+    """The names that a block uses and does not define, in the order of their first use."""
+    used: dict[Name, None] = {}
+    defined: set[Name] = set()
+
+    def visit(part: Any) -> None:
+        match part:
+            case Let(name) | For(name) | Array(name):
+                defined.add(name)
+            case Pointer(buffer, _, dtype) | Memlet(buffer, _, dtype):
+                used[Pointer(buffer, 0, dtype.vector(1))] = None
+            case Var() | Axis() | Symbol() | Handle():
+                used[part] = None
+                return
+        inner = vars(part).values() if isinstance(part, Statement) else getattr(part, "parts", ())
+        for each in part if isinstance(part, tuple) else inner:
+            visit(each)
+
+    visit(block)
+    return tuple(name for name in used if name not in defined)
+
+
 def with_callees(functions: Iterable[Function]) -> list[Function]:
     """Each function once, after all that it calls."""
     found: dict[str, Function] = {}

@@ -93,7 +93,10 @@ class Winograd(CpuOperation):
         cycles = groups * rows.total * self.points * channels * panels * tile.vectors
 
         def transform(group: Size, base: Size, first: Size, last: Size) -> None:
-            with body.loop(rows.total, "rolled", "patch", start=first, stop=last) as patch:
+            with (
+                body.apart("winograd_transform"),
+                body.loop(rows.total, "rolled", "patch", start=first, stop=last) as patch,
+            ):
                 (n, *corner), extents = self._outputs(writer, image, patch)
                 listed = addresses.moved((patch - base) * self.points)
                 self._list_pixels(writer, image, group, n, corner, zeros, listed)
@@ -129,6 +132,7 @@ class Winograd(CpuOperation):
             pace = body.size(smaller(ceil_div(line * 4, strip.tiles), 64), 65, "pace")
             panel = address_of(weights.at(strip.batch, strip.panel, 0, 0, 0, 0))
             with (
+                body.apart("winograd_multiply"),
                 body.loop(self.points, "rolled", "point") as point,
                 body.loop(rows.tiles, "rolled", "tile", start=strip.first, stop=strip.last) as t,
             ):
