@@ -88,8 +88,11 @@ class Module:
         self._model, self._scheduler = model, scheduler
         self._library: _Library | None = None
 
-    def write(self, on_kernel: Callable[[Function], None]) -> None:
-        """Unless it is written already, hands over each kernel as soon as that is complete."""
+    def write(self, on_kernel: Callable[[Function, bool], None]) -> None:
+        """Unless it is written already, hands over each kernel as soon as that is complete.
+
+        The second argument tells whether `docc_run` uses it.
+        """
         if self._library is None:
             library = _Library(self._scheduler(self._model.symbols), on_kernel)
             library.entries = _entry_points(self._model, library)
@@ -97,7 +100,7 @@ class Module:
 
     @property
     def _written(self) -> _Library:
-        self.write(lambda _: None)
+        self.write(lambda *_: None)
         assert self._library is not None
         return self._library
 
@@ -187,9 +190,10 @@ class _Library:
     """What all of its functions share."""
 
     scheduler: Scheduler
-    on_kernel: Callable[[Function], None]
+    on_kernel: Callable[[Function, bool], None]
     entries: tuple[Function, ...] = ()
-    kernels: dict[Task, Kernel] = field(default_factory=dict)
+    kernels: dict[tuple[Task, bool], Kernel] = field(default_factory=dict)
+    """Those of `docc_run` are its own, since a target may spend less effort on the others."""
     steps: list[Step] = field(default_factory=list)
     timers: Iterator[int] = field(default_factory=itertools.count)
     extern_buffers: dict[int, int] = field(default_factory=dict)
@@ -326,14 +330,14 @@ class _Writer:
 
     def _launch_of(self, frame: _Frame, node: Map | Library) -> Launch:
         task, names, symbols = task_of(node, frame.sdfg.containers)
-        kernels = self.library.kernels
-        if task not in kernels:
+        kernels, key = self.library.kernels, (task, self.timed)
+        if key not in kernels:
             kind = type(node.operation).__name__.lower() if isinstance(node, Library) else "map"
             kernel = self.library.scheduler.kernel(task, f"{kind}_{len(kernels)}")
             function = replace(kernel.function, comment=print_node(task.node))
-            kernels[task] = replace(kernel, function=function)
-            self.library.on_kernel(function)
-        kernel = with_symbols(kernels[task], dict(zip(task.symbols, symbols, strict=True)))
+            kernels[key] = replace(kernel, function=function)
+            self.library.on_kernel(function, self.timed)
+        kernel = with_symbols(kernels[key], dict(zip(task.symbols, symbols, strict=True)))
         self._note(Step(frame.sdfg, node, kernel.function))
         arguments: tuple[Expr | Symbol, ...] = (*(frame.addresses[n] for n in names), *symbols)
         return Launch(
