@@ -36,12 +36,23 @@ def without_divisions(node: N) -> N:
 
 def merged(node: N, d: int) -> N | None:
     """With axes `d` and `d + 1` as one, unless that brings new divisions into the indices."""
+    indices = (index for access in node.memlets for index in access.indices)
+    if any(_jumps(index, *node.axes[d : d + 2]) for index in indices):
+        return None
     axes = axes_of((*node.shape[:d], volume(node.shape[d : d + 2]), *node.shape[d + 2 :]))
     at = positions(axes)
     result = node.over(axes, (*at[:d], *unflatten(at[d], node.shape[d : d + 2]), *at[d + 1 :]))
     result = result.rewritten(recombined)
     divided = (term for term in walk(*result.expressions) if isinstance(term, Division))
     return None if any(axes[d] in term.free for term in divided) else result
+
+
+def _jumps(index: Size, outer: Axis, inner: Axis) -> bool:
+    """Whether it is plain, without rewriting, that `outer` does not go on where `inner` ends."""
+    step, stride = coefficient(index, inner), coefficient(index, outer)
+    if step is None or stride is None or 1 in (outer.extent, inner.extent):
+        return False
+    return isinstance(gap := stride - step * inner.extent, int) and gap != 0
 
 
 def recombined(root: T) -> T:
