@@ -18,6 +18,8 @@ _HEADERS = '#include "docc_isa.h"\n#include "docc_team.h"\n'
 _SUPPORT = ("docc_team.c", "docc_shares.c", "docc_features.c")
 _ROUND = 200_000
 """The characters of C that all cores take on at once."""
+_REPEATS = 64
+"""After so many launches without a new kernel, the rest of the model probably has few."""
 _SMALLEST_UNIT = 16_000
 """In characters. Clang takes as long to start as to compile half as many."""
 
@@ -47,8 +49,13 @@ def build(
         kernels = _Files(start, flags, texts, length)
         # GCC then takes a third less time, and weights are packed as fast. Clang gains nothing.
         packers = _Files(start, (*flags, "-O1"), texts, length) if is_gcc else kernels
+        repeats = 0
 
         def add(kernel: Function, is_of_run: bool) -> None:
+            nonlocal repeats
+            repeats = repeats + 1 if kernel.name in texts else 0
+            if repeats == _REPEATS:
+                kernels.finish(max(available_cpus() - 1, 1))
             if is_of_run and packers is not kernels:
                 packers.finish(1)
             kernels.add(with_callees(kernel.callees))
@@ -61,7 +68,8 @@ def build(
 
         # The host code is built for any CPU of the family, so that it can say what this one lacks.
         preparing = [entry for entry in module.entries if entry.name.startswith("docc_prepare")]
-        for level, entries in (("-O0", preparing), ("-O1", module.entries)):
+        running = [entry for entry in module.entries if entry not in preparing]
+        for level, entries in (("-O1", running), ("-O0", preparing)):
             host = _Files(start, [level], texts)
             host.add(with_callees(entries))
             host.finish(1)

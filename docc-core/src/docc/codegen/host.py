@@ -88,13 +88,13 @@ class Module:
         self._model, self._scheduler = model, scheduler
         self._library: _Library | None = None
 
-    def write(self, on_kernel: Callable[[Function, bool], None]) -> None:
-        """Unless it is written already, hands over each kernel as soon as that is complete.
+    def write(self, on_launch: Callable[[Function, bool], None]) -> None:
+        """Unless it is written already, hands over the kernel of each launch as that is written.
 
         The second argument tells whether `docc_run` uses it.
         """
         if self._library is None:
-            library = _Library(self._scheduler(self._model.symbols), on_kernel)
+            library = _Library(self._scheduler(self._model.symbols), on_launch)
             library.entries = _entry_points(self._model, library)
             self._library = library
 
@@ -190,7 +190,7 @@ class _Library:
     """What all of its functions share."""
 
     scheduler: Scheduler
-    on_kernel: Callable[[Function, bool], None]
+    on_launch: Callable[[Function, bool], None]
     entries: tuple[Function, ...] = ()
     kernels: dict[tuple[Task, bool], Kernel] = field(default_factory=dict)
     """Those of `docc_run` are its own, since a target may spend less effort on the others."""
@@ -336,7 +336,7 @@ class _Writer:
             kernel = self.library.scheduler.kernel(task, f"{kind}_{len(kernels)}")
             function = replace(kernel.function, comment=print_node(task.node))
             kernels[key] = replace(kernel, function=function)
-            self.library.on_kernel(function, self.timed)
+        self.library.on_launch(kernels[key].function, self.timed)
         kernel = with_symbols(kernels[key], dict(zip(task.symbols, symbols, strict=True)))
         self._note(Step(frame.sdfg, node, kernel.function))
         arguments: tuple[Expr | Symbol, ...] = (*(frame.addresses[n] for n in names), *symbols)
