@@ -27,7 +27,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     Random operators stay whole as well, so that they draw the numbers that eager draws. Tracing
     breaks up composite operators by itself, unless they also have a kernel.
     """
-    known = {**_core_aten_decompositions_post_autograd(), **get_decompositions(_BEYOND_CORE)}
+    core = _core_aten_decompositions_post_autograd()
+    known: dict[Any, Callable[..., Any]] = core | get_decompositions(_BEYOND_CORE)
     table = {
         op: decomposition
         for op, decomposition in known.items()
