@@ -129,7 +129,12 @@ def detector(name):
     if "rcnn" in name:
         settings |= {"rpn_post_nms_top_n_test": 20, "box_detections_per_img": 10}
     model = torchvision.models.get_model(name, **settings)
-    return Case(model, lambda batch, length: {"images": [torch.rand(3, 96, 128)]}, ())
+
+    def images(batch, length):
+        # SSDlite's last features are one pixel, so its norms get no statistics from one image.
+        return {"images": [*torch.rand(batch if name.startswith("ssdlite") else 1, 3, 96, 128)]}
+
+    return Case(model, images, ())
 
 
 def video(name):
