@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,7 +67,7 @@ class _Walk:
         return held[module.graph.output_node()]
 
     def _result(self, node: fx.Node, held: dict[fx.Node, Any]) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), held.get)
+        args: Any = fx.map_arg(node.args, held.get)
         if node.op == "output":
             return args[0]
         if node.target is operator.getitem:
@@ -81,7 +81,7 @@ class _Walk:
             return results
         if not isinstance(node.target, OpOverload):
             return _Memory()
-        arguments = zip_schema(node.target._schema, args, kwargs)
+        arguments = zip_schema(node.target._schema, args, fx.map_arg(node.kwargs, held.get))
         written = tree_leaves([x for argument, x in arguments if argument.is_write])
         for memory in (x for x in written if isinstance(x, _Memory)):
             for other in memory.copies.values():
@@ -105,7 +105,7 @@ def _may_view(node: fx.Node, operand: fx.Node) -> bool:
     return not _storages(node).isdisjoint(_storages(operand))
 
 
-def _storages(node: fx.Node) -> set[object]:
+def _storages(node: fx.Node) -> Set[object]:
     """A tensor under `vmap` has none of its own."""
     tensors = (x for x in tree_leaves(fake(node)) if isinstance(x, torch.Tensor))
     return {storage_of(torch.func.debug_unwrap(x)) for x in tensors} - {None}

@@ -226,7 +226,7 @@ def _automatic(declared: Declared, examples: Any) -> Any:
 def _limit(seen: list[Any], declared: Declared) -> None:
     """`Dim.AUTO` takes its bounds into account only after tracing."""
     for n, size in zip(seen, itertools.chain(*declared.shapes), strict=True):
-        if isinstance(n, torch.SymInt):
+        if isinstance(n, torch.SymInt) and n.node.shape_env is not None:
             low, high = declared.formulas.bounds(size)
             most = int(high) if math.isfinite(high) else int_oo
             n.node.shape_env.constrain_symbol_range(n.node._expr, int(low), most)
