@@ -16,18 +16,21 @@ from docc.codegen.loops import intrinsic
 from docc.codegen.tasks import Kernel, Launch, Task, write_result
 from docc.sdfg.dtypes import boolean, int32, int64
 from docc.sdfg.nodes import Map
-from docc.sdfg.scalar import FALSE, TRUE, Expr, Var, const
-from docc.sdfg.symbolic import Symbol
+from docc.sdfg.scalar import FALSE, TRUE, Expr, Var, const, op
+from docc.sdfg.symbolic import Size, Symbol, total
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.kernels.maps import write_map
 from docc_target_openmp.writer import TEAM, CpuOperation, Writer
 
 _FAULT = Var("fault", int32)
+_WORTH_A_TEAM = 16_000
+"""In cycles. One thread ends a smaller batch, such as a step of an LSTM, before a team would."""
 
 
 @dataclass(frozen=True)
 class _Kernel(Kernel):
     is_shared: Expr = TRUE
+    shared_cycles: Size = 0
 
 
 class CpuScheduler(Scheduler):
@@ -48,16 +51,16 @@ class CpuScheduler(Scheduler):
         if task.may_fault:
             body.call("docc_report", TEAM, _FAULT)
         function = body.function(name, [TEAM, *task.buffers, *task.symbols], "kernel")
-        return _Kernel(
-            function, writer.scratch_bytes, writer.is_shared is not FALSE, writer.is_shared
-        )
+        shared = writer.is_shared, writer.shared_cycles
+        return _Kernel(function, writer.scratch_bytes, writer.is_shared is not FALSE, *shared)
 
     def count(self, body: Body, address: Expr) -> Expr:
         return intrinsic("docc_count", address, dtype=int64)
 
     def launch(self, body: Body, launches: Sequence[Launch]) -> Expr:
         region = host_body(self.symbols, launches)
-        conditions = [cast(_Kernel, launch.kernel).is_shared for launch in launches]
+        kernels = [cast(_Kernel, launch.kernel) for launch in launches]
+        conditions = [kernel.is_shared for kernel in kernels]
         for launch, shared, following in itertools.zip_longest(
             launches, conditions, conditions[1:]
         ):
@@ -70,4 +73,5 @@ class CpuScheduler(Scheduler):
             region.call("docc_finish", TEAM, wait, timer)
         function = region.function(f"region_{next(self.regions)}", [CALL, TEAM], "host")
         parallel = TRUE if TRUE in conditions else reduce(operator.or_, dict.fromkeys(conditions))
+        parallel &= op("le", _WORTH_A_TEAM, total(kernel.shared_cycles for kernel in kernels))
         return intrinsic("docc_parallel", CALL, body.reference(function), parallel, dtype=int32)

@@ -39,6 +39,7 @@ class Writer:
         self.scratch_bytes: Size = 0
         self.is_shared: Expr = FALSE
         """For which sizes the kernel needs the team. For others, one thread is a team alone."""
+        self.shared_cycles: Size = 0
 
     def scratch(self, dtype: DType, count: Size, name: str, is_common: Expr = FALSE) -> Pointer:
         """Memory of this thread's own, for what is too large or too variable for the stack.
@@ -100,6 +101,7 @@ class Writer:
             return
         worth = TRUE if isinstance(cycles, int) else op("le", self._least_cycles, cycles)
         self.is_shared |= worth & op("lt", 1, most)
+        self.shared_cycles = self.shared_cycles + cycles
         if isinstance(cycles, int) and cycles < _WORTH_BALANCING:
             yield ends("docc_{}", count)
             return

@@ -144,7 +144,8 @@ class Sizes:
         """A new symbol, which stands for `value` from now on."""
         low, high = 0, _LARGEST_SIZE
         if value is not None:
-            bounds = value.node.shape_env.bound_sympy(value.node.expr)
+            environment: Any = value.node.shape_env
+            bounds = environment.bound_sympy(value.node.expr)
             low, high = int(max(bounds.lower, -high)), int(min(bounds.upper, high))
         high = high if most is None else int(min(high, span(most)[1]))
         typical = min(max(_USUAL_SIZE if most is None else hint(most) // 2, low, 1), high)
