@@ -17,7 +17,7 @@ from docc.codegen.tasks import Kernel, Launch, Task, write_result
 from docc.sdfg.dtypes import boolean, int32, int64
 from docc.sdfg.nodes import Map
 from docc.sdfg.scalar import FALSE, TRUE, Expr, Var, const, op
-from docc.sdfg.symbolic import Size, Symbol, total
+from docc.sdfg.symbolic import Size, Symbol
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.kernels.maps import write_map
 from docc_target_openmp.writer import TEAM, CpuOperation, Writer
@@ -73,5 +73,5 @@ class CpuScheduler(Scheduler):
             region.call("docc_finish", TEAM, wait, timer)
         function = region.function(f"region_{next(self.regions)}", [CALL, TEAM], "host")
         parallel = TRUE if TRUE in conditions else reduce(operator.or_, dict.fromkeys(conditions))
-        parallel &= op("le", _WORTH_A_TEAM, total(kernel.shared_cycles for kernel in kernels))
+        parallel &= op("le", _WORTH_A_TEAM, sum(kernel.shared_cycles for kernel in kernels))
         return intrinsic("docc_parallel", CALL, body.reference(function), parallel, dtype=int32)
