@@ -20,7 +20,15 @@ from docc.sdfg.operations import GroupedMatmul
 from docc.sdfg.scalar import Expr, Op, Var, const, op
 from docc.sdfg.symbolic import Size, symbol
 from docc_target_openmp.isa.dots import Dot
-from docc_target_openmp.isa.microkernel import Tile, Walk, added, broadcast, operand_rows, prefetch
+from docc_target_openmp.isa.microkernel import (
+    CACHE_LINE_PAIR,
+    Tile,
+    Walk,
+    added,
+    broadcast,
+    operand_rows,
+    prefetch,
+)
 
 STEPS_AT_ONCE = 8
 """Of the depth. They fill one word of each lane with weights of four bits, or two with eight."""
@@ -64,6 +72,10 @@ class GroupedTile(Tile):
     @property
     def line_bytes(self) -> int:
         return self.width * self.bits // 8
+
+    @property
+    def streams(self) -> int:
+        return -(-STEPS_AT_ONCE * self.line_bytes // CACHE_LINE_PAIR)
 
     def place(self, steps: Size) -> Size:
         return steps // self.per_word * self.width
@@ -110,7 +122,7 @@ def _routine(tile: GroupedTile, height: int) -> Function:
         sums = {(r, v): body.variable(lacking[r], "sum") for r, v in places}
         with body.loop(tile.group // STEPS_AT_ONCE, "rolled", "part") as part:
             k = g * tile.group + part * STEPS_AT_ONCE
-            prefetch(body, tile, ahead, k, STEPS_AT_ONCE, pace)
+            prefetch(body, tile, ahead, k, depth, pace)
             here = [(row.moved(k), panel.moved(tile.place(k))) for row, panel in rows]
             _add_products(body, tile, here, sums)
         for (r, v), total in totals.items():

@@ -24,6 +24,8 @@ from docc_target_openmp.isa.dots import Dot
 
 _MOST_ROWS = 10
 """Each row takes a general register for its address, and x86 has 16."""
+CACHE_LINE_PAIR = 128
+"""In bytes. Processors fetch so much at once."""
 # Wider tiles load less per product. These are the measured shares of the FMA peak, roughly.
 _EFFICIENCY = {1: 0.6, 2: 0.92, 3: 0.98, 4: 1.0}
 
@@ -79,6 +81,17 @@ class Tile:
         step in a turn, the loop's own instructions would then cost a fifth of the speed.
         """
         return self.step * (2 if self.dot or self.rows * self.vectors > 12 else 4)
+
+    @property
+    def streams(self) -> int:
+        """In how many places at once weights are prefetched: one for each pair of cache lines in a
+        turn. The processor follows each stream by itself, so several come faster than one."""
+        return -(-self.longest_turn * self.line_bytes // CACHE_LINE_PAIR)
+
+    def pace(self, body: Body, tiles: Size) -> Size:
+        """The `Product.pace` at which so many tiles together prefetch as much as each reads."""
+        share = ceil_div(self.line_bytes, self.streams * tiles)
+        return body.size(share, self.line_bytes + 1, "pace")
 
     def routine(self, height: int, walk: Walk) -> Function:
         return _routine(self, height, walk)
@@ -145,7 +158,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Product:
-    """The arguments of one call. With `ahead`, it prefetches `pace` bytes from there per step."""
+    """The arguments of one call. With `ahead`, it prefetches `pace` bytes per step in each of
+    the tile's streams. Those start evenly spread over as many bytes as the call reads of `b`."""
 
     a: Pointer
     offset: Callable[[Size], Size]
@@ -209,15 +223,17 @@ def _routine(tile: Tile, height: int, walk: Walk) -> Function:
     whole = depth // walk.turn * walk.turn if walk.has_rest else depth
     stretches = [(0, whole, walk.turn)] + [(whole, depth, tile.step)] * walk.has_rest
 
+    runs = segments if walk.has_segments else 1
     starts = [body.size(offsets.at(r), symbol("any"), "start") for r in range(height)]
     rows = operand_rows(body, tile, starts, a, b)
     with body.loop(panels, "rolled", "panel") as panel:
         sums = {at: body.variable(const(0, wide.vector(lanes)), "sum") for at in places}
         following = ahead.moved(panel * pitch)
-        with body.loop(segments if walk.has_segments else 1, "rolled", "segment") as s:
+        with body.loop(runs, "rolled", "segment") as s:
             for start, stop, step in stretches:
                 with body.loop(depth, "rolled", "k", start=start, stop=stop, step=step) as k:
-                    prefetch(body, tile, following, s * depth + k, step, pace)
+                    if step == walk.turn:
+                        prefetch(body, tile, following, s * depth + k, runs * depth, pace)
                     for n in range(0, step, tile.step):
                         in_a, in_b = s * gap + k + n, panel * pitch + tile.place(s * depth + k + n)
                         here = [(x.moved(in_a), y.moved(in_b)) for x, y in rows]
@@ -274,12 +290,12 @@ def operand_rows(
     return [(body.pointer(a.moved(start), a.dtype, "row"), b) for start in starts]
 
 
-def prefetch(body: Body, tile: Tile, ahead: Pointer, first: Size, steps: int, pace: Size) -> None:
-    """For so many steps of the depth. Processors fetch cache lines in pairs."""
+def prefetch(body: Body, tile: Tile, ahead: Pointer, done: Size, depth: Size, pace: Size) -> None:
+    """Once in each stream, after `done` of the `depth` steps."""
+    apart = tile.line_bytes // tile.streams * depth
     # The processor follows the few long streams of a turned tile better by itself.
-    lines = 0 if tile.is_turned else min(steps, -(-steps * tile.line_bytes // 128))
-    for n in range(lines):
-        body.call("docc_prefetch", ahead, (first + n * steps // lines) * pace)
+    for n in range(0 if tile.is_turned else tile.streams):
+        body.call("docc_prefetch", ahead, n * apart + done * pace)
 
 
 def _line(body: Body, tile: Tile, b: Pointer) -> list[Var]:

@@ -156,8 +156,8 @@ class TiledMatmul(CpuOperation):
             panel, beyond = strip.panel, pitch * (strip.panels - 1)
             batch = writer.indices(strip.batch, batch_shape)
             weights = address_of(b.at(*batch, panel, *[0] * (len(a.shape) - leading + 1)))
-            # Each tile prefetches its part of the next chunk, at most a cache line per step.
-            pace = body.size(smaller(ceil_div(tile.line_bytes, strip.tiles), 64), 65, "pace")
+            # Each tile prefetches its part of the next chunk.
+            pace = tile.pace(body, strip.tiles)
 
             with body.loop(depth.chunks, "rolled", "chunk") as chunk:
                 start, length = depth.bounds(writer, chunk, tile.longest_turn)
@@ -177,8 +177,8 @@ class TiledMatmul(CpuOperation):
                     skipped = (chunk + 1) // depth.chunks * beyond
                     following = weights.offset + tile.place(start + taken) + skipped
                     # Past the end there may be no page, and each prefetch would search for it.
-                    latest = end.offset - share - beyond
-                    ahead = smaller(following + (t - strip.first) * share, latest)
+                    latest = end.offset - tile.place(taken) - beyond
+                    ahead = smaller(following, latest) + (t - strip.first) * share
                     product = Product(
                         a=Pointer(address_of(a.value).buffer, 0, a.dtype),
                         offset=lambda row: (

@@ -129,7 +129,7 @@ class Winograd(CpuOperation):
                 body.assign(held_from, low)
                 body.assign(held_to, high)
 
-            pace = body.size(smaller(ceil_div(line * 4, strip.tiles), 64), 65, "pace")
+            pace = tile.pace(body, strip.tiles)
             panel = address_of(weights.at(strip.batch, strip.panel, 0, 0, 0, 0))
             with (
                 body.apart("winograd_multiply"),
