@@ -14,7 +14,7 @@ from docc.runtime.cpus import available_cpus
 from docc_target_openmp.isa.cpu import Cpu
 
 _INCLUDE = Path(__file__).with_name("include")
-_HEADERS = '#include "docc_isa.h"\n#include "docc_team.h"\n'
+_HEADERS = '#include "docc_amx.h"\n#include "docc_isa.h"\n#include "docc_team.h"\n'
 _SUPPORT = ("docc_team.c", "docc_shares.c", "docc_features.c")
 _ROUND = 200_000
 """The characters of C that all cores take on at once."""

@@ -1,4 +1,7 @@
 /* Checks the CPU for the extensions in DOCC_FEATURES, which cpu.py lists. */
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "docc_kernel.h"
 
 typedef struct {
@@ -40,4 +43,22 @@ const char *docc_unsupported(void) {
   for (const feature *wanted = needed; wanted->name; wanted++)
     if (!is_present(wanted)) return wanted->name;
   return 0;
+}
+
+/* Linux refuses before 5.16, and if a thread's signal stack is too small for the unit's registers. */
+bool docc_may_use_amx(void) {
+#ifdef __x86_64__
+  enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18, UNKNOWN = 0, GRANTED, REFUSED };
+  static int answer;
+  if (__atomic_load_n(&answer, __ATOMIC_RELAXED) == UNKNOWN) {
+    /* The first answer stands, since a kernel that has begun without the unit cannot use it. */
+    int unknown = UNKNOWN;
+    bool refused = syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA);
+    __atomic_compare_exchange_n(&answer, &unknown, refused ? REFUSED : GRANTED, false,
+                                __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  }
+  return __atomic_load_n(&answer, __ATOMIC_RELAXED) == GRANTED;
+#else
+  return false;
+#endif
 }

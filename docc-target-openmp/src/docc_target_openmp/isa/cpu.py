@@ -53,6 +53,8 @@ class Cpu:
     cache_bytes: int
     """Of a core's second-level cache. For a CPU that is only named, it is the usual size."""
     features: tuple[tuple[str, tuple[int, int, int, int]], ...]
+    has_amx: bool = False
+    """It is not among the `features`, since the code also runs without the matrix unit."""
 
     @property
     def multiplies_pairs(self) -> bool:
@@ -88,7 +90,8 @@ def _described(toolchain: Toolchain, arch: str | None) -> Cpu:
     if "__AVX512F__" in macros:
         # Compilers default to 256 bits, since 512 lower the clock. Our kernels gain anyway.
         flags.append("-mprefer-vector-width=512")
-        return Cpu(f"{name} (AVX-512)", tuple(flags), 64, 32, 1 << 20, features)
+        has_amx = "__AMX_INT8__" in macros and "__AMX_BF16__" in macros
+        return Cpu(f"{name} (AVX-512)", tuple(flags), 64, 32, 1 << 20, features, has_amx)
     if "__AVX2__" in macros:
         return Cpu(f"{name} (AVX2)", tuple(flags), 32, 16, 1 << 19, features)
     return Cpu(f"{name} (SSE2)", tuple(flags), 16, 16, 1 << 18, features)

@@ -93,6 +93,9 @@ class Tile:
         share = ceil_div(self.line_bytes, self.streams * tiles)
         return body.size(share, self.line_bytes + 1, "pace")
 
+    def turned(self, rows: int) -> Tile:
+        return replace(self, rows=rows, is_turned=True)
+
     def routine(self, height: int, walk: Walk) -> Function:
         return _routine(self, height, walk)
 

@@ -56,10 +56,14 @@ class Depth:
     def chunks(self) -> Size:
         return self.runs // self.segments * self.pieces
 
+    def longest(self, step: int) -> Size:
+        """No segment of a chunk is longer."""
+        return round_up(ceil_div(self.run, self.pieces), step)
+
     def bounds(self, writer: Writer, chunk: Size, step: int) -> tuple[Size, Size]:
         """Where in the depth a chunk starts, and the length of each of its segments."""
         group, piece = writer.indices(chunk, [self.runs // self.segments, self.pieces])
-        longest = round_up(ceil_div(self.run, self.pieces), step)
+        longest = self.longest(step)
         length = (
             longest
             if self.run == longest * self.pieces

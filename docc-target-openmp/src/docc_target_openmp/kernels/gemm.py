@@ -16,7 +16,8 @@ So its tile is turned: it takes four panels that lie far apart.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import ClassVar
 
 from docc.codegen.loops import Pointer, address_of
 from docc.sdfg.graph import Graph
@@ -63,6 +64,8 @@ class TiledMatmul(CpuOperation):
     columns: Size
     tile: Tile
 
+    _narrowest_band: ClassVar[int] = 1
+
     def expand(self, graph: Graph, *operands: Field) -> Field:
         a, leading = operands[0], self.batch_rank + self.row_rank
 
@@ -104,7 +107,7 @@ class TiledMatmul(CpuOperation):
         cycles: Size,
     ) -> None:
         (a, b, *_), body = operands, writer.body
-        tile, panels = replace(self.tile, rows=_STREAMS, is_turned=True), b.shape[self.batch_rank]
+        tile, panels = self.tile.turned(_STREAMS), b.shape[self.batch_rank]
         sums = body.array(tile.sum_type, _STREAMS * tile.width, "sums")
         row, weights = (address_of(x.at(*[0] * len(x.shape))) for x in (a, b))
         with writer.shares(panels, cycles, least=8 * _STREAMS) as (first, last):
@@ -197,7 +200,7 @@ class TiledMatmul(CpuOperation):
                         pitch=pitch,
                         extras=self._extras(operands, first, panel, start),
                     )
-                    multiply(body, tile, rows, height, product)
+                    self._multiply(writer, depth, rows, height, product)
                     with (
                         body.when(equal(chunk, depth.chunks - 1)),
                         body.loop(tile.rows, "rolled", "r", stop=height) as r,
@@ -215,7 +218,13 @@ class TiledMatmul(CpuOperation):
         most = min(hint(cycles) // _CYCLES_PER_BAND_BYTE, writer.cpu.cache_bytes // 6)
         chunk = hint(depth.total // depth.chunks) * self.tile.line_bytes
         fitting = max(most, _BAND_BYTES) // max(chunk, 1)
-        return balanced_block(panels, max(min(fitting, _WIDEST_BAND // self.tile.width), 1))
+        widest = min(fitting, _WIDEST_BAND // self.tile.width)
+        return balanced_block(panels, max(widest, self._narrowest_band))
+
+    def _multiply(
+        self, writer: Writer, depth: Depth, rows: Rows, height: Size, product: Product
+    ) -> None:
+        multiply(writer.body, self.tile, rows, height, product)
 
     def _extras(
         self, operands: Sequence[Field], row: Size, panel: Size, start: Size

@@ -19,6 +19,7 @@ from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.microkernel import tiles_for
 from docc_target_openmp.kernels.depthwise import WIDEST_WINDOW, Depthwise, by_vector
 from docc_target_openmp.kernels.gemm import JoinedGroups, TiledMatmul
+from docc_target_openmp.kernels.staged import tiled_matmul
 from docc_target_openmp.kernels.winograd.kernel import Winograd
 from docc_target_openmp.kernels.winograd.outliers import channel_gains
 from docc_target_openmp.kernels.winograd.transforms import FORMS, transformed_weights
@@ -54,7 +55,7 @@ def _direct(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
     for tile in tile_choices(site, cpu, columns, channels):
         cycles = tile.cycles(conv.groups * n * volume(pixels), columns, volume(window) * channels)
         cost = _overlapped(cycles, hint(volume(weight.shape)) * tile.dtype.bytes)
-        operation = TiledMatmul(1, len(window) + 1, columns, tile)
+        operation = tiled_matmul(1, len(window) + 1, columns, tile)
         yield Plan(f"direct {tile}", cost, partial(add_direct_product, node, conv, operation))
 
 

@@ -15,12 +15,13 @@ from docc.sdfg.operations import Conv, GroupedMatmul, IntegerProduct, Matmul
 from docc.sdfg.scalar import Expr, cast, fresh_axes, guarded, op, reduce
 from docc.sdfg.symbolic import Size, round_up, volume
 from docc.sdfg.terms import replace_terms
+from docc_target_openmp.isa.amx import matrix_tiles
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.dots import Dot, integer_dot
 from docc_target_openmp.isa.grouped import STEPS_AT_ONCE, GroupedTile
 from docc_target_openmp.isa.microkernel import Tile, tiles_for
-from docc_target_openmp.kernels.gemm import TiledMatmul
 from docc_target_openmp.kernels.grouped import TiledGroupedMatmul, packed_words
+from docc_target_openmp.kernels.staged import tiled_matmul
 from docc_target_openmp.planning.convolutions import add_direct_product
 from docc_target_openmp.planning.packing import packed_panels, panels, with_contiguous_rows
 
@@ -31,19 +32,21 @@ def integer_plans(site: Site, integers: IntegerProduct, cpu: Cpu) -> Iterator[Pl
         return
     columns = node.shape[1 if isinstance(product, Conv) else -1]
     depth = product.products((), *node.operands)
+    weight = node.operands[1].shape
+    run = round_up(weight[1], dot.depth) * weight[-1] if isinstance(product, Conv) else depth
 
     def apply(tile: Tile, graph: Graph) -> None:
         fitted = _fitted(graph, node, product, dot)
         a, b = fitted.operands
         if isinstance(product, Conv):
-            operation = TiledMatmul(1, len(a.shape) - 1, columns, tile)
+            operation = tiled_matmul(1, len(a.shape) - 1, columns, tile)
             add_direct_product(fitted, product, operation, graph)
         else:
             operands = with_contiguous_rows(graph, a), packed_panels(graph, b, tile)
-            operation = TiledMatmul(len(a.shape) - 2, 1, columns, tile)
+            operation = tiled_matmul(len(a.shape) - 2, 1, columns, tile)
             graph.add(replace(fitted, operation=operation, operands=operands))
 
-    for tile in tiles_for(cpu, int8, columns, dot):
+    for tile in tiles_for(cpu, int8, columns, dot) + matrix_tiles(cpu, int8, dot, run):
         cycles = tile.cycles(volume(node.shape) // columns, columns, depth) / dot.depth
         yield Plan(f"tiled {tile}", cycles, partial(apply, tile))
 

@@ -12,6 +12,7 @@ from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field
 from docc.sdfg.scalar import Expr, guarded, op, widen
 from docc.sdfg.symbolic import Size, ceil_div, coefficient
+from docc_target_openmp.isa.amx import matrix_tiles
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.dots import BFLOAT16_PAIRS
 from docc_target_openmp.isa.microkernel import Tile, tiles_for
@@ -28,7 +29,8 @@ def tile_choices(site: Site, cpu: Cpu, columns: Size, run: Size) -> list[Tile]:
     dtype = weight.dtype
     # The instruction for pairs takes subnormal numbers for zero.
     paired = dtype is bfloat16 and cpu.multiplies_pairs and site.fast_math and run % 2 == 0
-    tiles = tiles_for(cpu, weight_type(dtype), columns, BFLOAT16_PAIRS if paired else None)
+    dot = BFLOAT16_PAIRS if paired else None
+    tiles = tiles_for(cpu, weight_type(dtype), columns, dot) + matrix_tiles(cpu, dtype, dot, run)
     weaves = dtype is bfloat16 and cpu.vector_bytes == 32 and site.is_constant(weight)
     return [replace(tile, is_woven=weaves and tile.vectors == 2) for tile in tiles]
 

@@ -20,8 +20,8 @@ from docc.sdfg.operations import (
 from docc.sdfg.symbolic import span, volume
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.microkernel import Tile
-from docc_target_openmp.kernels.gemm import TiledMatmul
 from docc_target_openmp.kernels.ordered import MergeSort, RunningScan
+from docc_target_openmp.kernels.staged import tiled_matmul
 from docc_target_openmp.planning.attention import attention_plan
 from docc_target_openmp.planning.convolutions import convolution_plans
 from docc_target_openmp.planning.integers import grouped_plans, integer_plans
@@ -73,7 +73,7 @@ def _matmul(site: Site, cpu: Cpu) -> Iterator[Plan]:
     def apply(tile: Tile, graph: Graph) -> None:
         rows = with_contiguous_rows(graph, a, narrow=bool(tile.dot))
         operands = rows, packed_panels(graph, b, tile)
-        operation = TiledMatmul(len(a.shape) - 2, 1, columns, tile)
+        operation = tiled_matmul(len(a.shape) - 2, 1, columns, tile)
         graph.add(replace(node, operation=operation, operands=operands))
 
     for tile in tile_choices(site, cpu, columns, a.shape[-1]):
