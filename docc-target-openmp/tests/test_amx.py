@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from docc.compiler import compile_sdfg
+from docc.errors import TargetError
 from docc.ops import Tensor, convolution, products
 from docc.plugins import find_target
 from docc.sdfg import Graph, Role, interpret
@@ -112,12 +113,18 @@ def test_a_process_that_linux_refuses_the_unit_gets_the_same_results():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 @pytest.mark.parametrize("machine", ["native"])
 def test_products_build_for_the_unit_on_any_cpu(program, machine):
+    try:
+        target = find_target("openmp:sapphirerapids")
+    except TargetError as error:
+        pytest.skip(str(error))
+    if "__AMX_TILE__" not in target.toolchain.macros(*target.cpu.flags):
+        pytest.skip("needs a newer compiler")
     program.output(
         matmul(program.input(9, 200, dtype=int8), program.parameter(200, 64, dtype=int8))
     )
     a, b = program.input(9, 200, dtype=bfloat16), program.parameter(200, 64, dtype=bfloat16)
     program.output(a @ b)
-    source = compile_sdfg(program.sdfg, find_target("openmp:sapphirerapids")).source
+    source = compile_sdfg(program.sdfg, target).source
     assert "docc_amx_uint8_quads" in source
     assert "docc_amx_paired" in source
 

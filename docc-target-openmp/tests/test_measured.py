@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from docc.errors import UnsupportedError
-from docc.ops import indexing, reductions, selecting
-from docc.sdfg.dtypes import int32
+from docc.ops import indexing, products, reductions, selecting, views
+from docc.sdfg.dtypes import bfloat16, float32, int32
 from docc.sdfg.measured import Measured, upper_bound
 from docc.sdfg.symbolic import evaluate, larger, smaller, symbol
 
@@ -32,6 +32,16 @@ def test_picked_rows_and_groups_stay_in_their_memory(program, machine):
     random = np.random.default_rng(0)
     x, weights = (random.normal(size=shape).astype("f") for shape in [(19, 12), (4, 12, 20)])
     program.check([x, np.int32([0, 1, 1, 17]), weights], threads=[3])
+
+
+def test_a_product_over_picked_rows(program):
+    rows = program.symbol(700)
+    x, count = program.input(rows, 2, 64, dtype=bfloat16), sizes_of(program)(rows)
+    mask = program.input(rows) > -1
+    selecting.measure(program.graph, {count: selecting.count_true(mask)})
+    picked = views.reshape(indexing.embedding(x, selecting.places(mask, count)), (2 * count, 64))
+    program.output(products.matmul(views.transpose(picked), picked, float32))
+    program.check(threads=[2])
 
 
 def test_a_bound_is_never_less_than_the_size():

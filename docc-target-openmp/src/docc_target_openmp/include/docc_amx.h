@@ -35,7 +35,8 @@ static const DOCC_ALIGNED struct {
 #define docc_amx_stream(...) DOCC_AMX_MOVE("tileloaddt1 (%1,%2,1), %%tmm%c0", __VA_ARGS__)
 #define docc_amx_zero(tile) DOCC_AMX("tilezero %%tmm%c0" : : "i"(tile))
 
-/* For each row r and k < 16:  sums[r] = docc_<name>(word k of a[r], b[k], sums[r]) */
+/* For each row r and k < 16:  sums[r] = docc_<name>(word k of a[r], b[k], sums[r])
+   Floats are added in another order. */
 #define DOCC_AMX_DOT(instruction, sums, a, b) \
   DOCC_AMX(instruction " %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(sums), "i"(a), "i"(b))
 #define docc_amx_uint8_quads(...) DOCC_AMX_DOT("tdpbusd", __VA_ARGS__)

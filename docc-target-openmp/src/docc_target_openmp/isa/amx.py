@@ -13,7 +13,7 @@ from functools import cache
 from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer
 from docc.sdfg.dtypes import DType, boolean
-from docc.sdfg.scalar import Var, op
+from docc.sdfg.scalar import Var, index, op
 from docc.sdfg.symbolic import Size, ceil_div, hint, symbol
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.dots import BFLOAT16_PAIRS, UINT8_QUADS, Dot
@@ -35,7 +35,7 @@ class MatrixTile(Tile):
 
     @property
     def streams(self) -> int:
-        """Each is prefetched several times in a turn. More streams are slower."""
+        """A turn prefetches several times in each. More streams would be slower."""
         return 4
 
     @property
@@ -47,8 +47,11 @@ class MatrixTile(Tile):
         return self.in_vectors.turned(rows)
 
     def cycles(self, rows: Size, columns: Size, depth: Size) -> float:
-        """A turn takes about a quarter as long as one vector's. The copy of `a` costs as much as
-        one more panel, and starting and ending a panel as much as two more turns."""
+        """A turn takes an eighth of the time that two vectors would. The copy of `a` costs as much
+        as one more panel, and starting and ending a panel as much as two more turns.
+
+        It counts no idle rows, so that all batch sizes choose one tile, and pack a matrix alike.
+        """
         panels, turns = ceil_div(hint(columns), self.width), ceil_div(depth, self.longest_turn)
         return hint(rows * (panels + 1) * (turns + 2)) * self.longest_turn / 4
 
@@ -67,8 +70,8 @@ def matrix_tiles(cpu: Cpu, dtype: DType, dot: Dot | None, run: Size) -> list[Til
 
 @cache
 def matrix_routine(tile: MatrixTile) -> Function:
-    """As the routine of any tile. But the rows of `a` lie evenly apart and end in zeros up to a
-    whole turn, and both `a` and `c` have room for all of the tile's rows."""
+    """Computes a `Product` of one segment. The rows of `a` lie evenly apart and end in zeros up to
+    a whole turn, and both `a` and `c` have room for all of the tile's rows."""
     a, b = Pointer("a", 0, tile.row_type), Pointer("b", 0, tile.dtype)
     c, ahead = Pointer("c", 0, tile.sum_type), Pointer("ahead", 0, tile.dtype)
     names = "height", "a_stride", "depth", "stride", "pace", "panels", "pitch"
@@ -94,7 +97,11 @@ def matrix_routine(tile: MatrixTile) -> Function:
         with body.loop(panels, "rolled", "panel") as panel:
             lines, part = b.moved(panel * pitch), c.moved(panel * tile.width)
             sums = [
-                (2 * r + v, part.moved(r * _ROWS * c_stride + v * tile.lanes), 4 * c_stride)
+                (
+                    2 * r + v,
+                    part.moved(r * _ROWS * c_stride + v * tile.lanes),
+                    c_stride * c.dtype.bytes,
+                )
                 for r in range(halves)
                 for v in range(2)
             ]
@@ -109,7 +116,9 @@ def matrix_routine(tile: MatrixTile) -> Function:
                     body.call("docc_amx_zero", register)
             with body.loop(depth, "rolled", "k", stop=whole, step=turn) as k:
                 for done in range(0, turn, tile.streams * CACHE_LINE_PAIR // tile.line_bytes):
-                    prefetch(body, tile, ahead.moved(panel * pitch), k + done, depth, pace)
+                    prefetch(
+                        body, tile, ahead.moved(panel * pitch), index((k + done) * pace), depth
+                    )
                 add_turn(halves, k, lines.moved(tile.place(k)))
             with body.when(op("lt", whole, depth)):
                 add_turn(halves, whole, last_lines)

@@ -17,7 +17,7 @@ from docc.codegen.body import Body
 from docc.codegen.loops import Function, Pointer, intrinsic, splat
 from docc.sdfg.dtypes import DType, bfloat16, boolean, float32, int8, int32, int64, uint8
 from docc.sdfg.operations import GroupedMatmul
-from docc.sdfg.scalar import Expr, Op, Var, const, op
+from docc.sdfg.scalar import Expr, Op, Var, const, index, op
 from docc.sdfg.symbolic import Size, symbol
 from docc_target_openmp.isa.dots import Dot
 from docc_target_openmp.isa.microkernel import (
@@ -122,7 +122,7 @@ def _routine(tile: GroupedTile, height: int) -> Function:
         sums = {(r, v): body.variable(lacking[r], "sum") for r, v in places}
         with body.loop(tile.group // STEPS_AT_ONCE, "rolled", "part") as part:
             k = g * tile.group + part * STEPS_AT_ONCE
-            prefetch(body, tile, ahead, k, depth, pace)
+            prefetch(body, tile, ahead, index(k * pace), depth)
             here = [(row.moved(k), panel.moved(tile.place(k))) for row, panel in rows]
             _add_products(body, tile, here, sums)
         for (r, v), total in totals.items():

@@ -24,6 +24,8 @@ from docc_target_openmp.isa.dots import Dot
 
 _MOST_ROWS = 10
 """Each row takes a general register for its address, and x86 has 16."""
+_MOST_SUMS = 24
+"""More gain nothing, and leave so few registers that Clang keeps some sums on the stack."""
 CACHE_LINE_PAIR = 128
 """In bytes. Processors fetch so much at once."""
 # Wider tiles load less per product. These are the measured shares of the FMA peak, roughly.
@@ -121,7 +123,8 @@ def tiles_for(cpu: Cpu, dtype: DType, columns: Size, dot: Dot | None = None) -> 
 
     def rows(vectors: int) -> int:
         # Besides the accumulators, registers hold a line of b and an element of a for each word.
-        return min((cpu.registers - spare - words * (vectors + 1)) // vectors, _MOST_ROWS)
+        free = cpu.registers - spare - words * (vectors + 1)
+        return min(min(free, _MOST_SUMS) // vectors, _MOST_ROWS)
 
     widths = range(1, 5 if cpu.registers == 32 else 3)
     tiles = [Tile(dtype, rows(vectors), vectors, lanes, dot) for vectors in widths]
@@ -231,12 +234,14 @@ def _routine(tile: Tile, height: int, walk: Walk) -> Function:
     rows = operand_rows(body, tile, starts, a, b)
     with body.loop(panels, "rolled", "panel") as panel:
         sums = {at: body.variable(const(0, wide.vector(lanes)), "sum") for at in places}
-        following = ahead.moved(panel * pitch)
+        # GCC would multiply for each address.
+        fetched = body.variable(index(panel * pitch * tile.dtype.bytes), "fetched")
         with body.loop(runs, "rolled", "segment") as s:
             for start, stop, step in stretches:
                 with body.loop(depth, "rolled", "k", start=start, stop=stop, step=step) as k:
                     if step == walk.turn:
-                        prefetch(body, tile, following, s * depth + k, runs * depth, pace)
+                        prefetch(body, tile, ahead, fetched, runs * depth)
+                        body.assign(fetched, fetched + index(step * pace))
                     for n in range(0, step, tile.step):
                         in_a, in_b = s * gap + k + n, panel * pitch + tile.place(s * depth + k + n)
                         here = [(x.moved(in_a), y.moved(in_b)) for x, y in rows]
@@ -293,12 +298,12 @@ def operand_rows(
     return [(body.pointer(a.moved(start), a.dtype, "row"), b) for start in starts]
 
 
-def prefetch(body: Body, tile: Tile, ahead: Pointer, done: Size, depth: Size, pace: Size) -> None:
-    """Once in each stream, after `done` of the `depth` steps."""
+def prefetch(body: Body, tile: Tile, ahead: Pointer, done: Expr, depth: Size) -> None:
+    """Once in each of the streams over so many steps, `done` bytes from its start."""
     apart = tile.line_bytes // tile.streams * depth
     # The processor follows the few long streams of a turned tile better by itself.
     for n in range(0 if tile.is_turned else tile.streams):
-        body.call("docc_prefetch", ahead, n * apart + done * pace)
+        body.call("docc_prefetch", ahead, done + index(n * apart))
 
 
 def _line(body: Body, tile: Tile, b: Pointer) -> list[Var]:

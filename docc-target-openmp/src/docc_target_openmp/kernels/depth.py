@@ -56,14 +56,15 @@ class Depth:
     def chunks(self) -> Size:
         return self.runs // self.segments * self.pieces
 
-    def longest(self, step: int) -> Size:
-        """No segment of a chunk is longer."""
-        return round_up(ceil_div(self.run, self.pieces), step)
+    def longest_chunk(self, step: int) -> Size:
+        """A bound, for memory that must be set aside before the sizes are known."""
+        piece = ceil_div(self.run, self.pieces) if isinstance(self.run, int) else self.deepest
+        return self.segments * round_up(piece, step)
 
     def bounds(self, writer: Writer, chunk: Size, step: int) -> tuple[Size, Size]:
         """Where in the depth a chunk starts, and the length of each of its segments."""
         group, piece = writer.indices(chunk, [self.runs // self.segments, self.pieces])
-        longest = self.longest(step)
+        longest = round_up(ceil_div(self.run, self.pieces), step)
         length = (
             longest
             if self.run == longest * self.pieces

@@ -179,9 +179,10 @@ class TiledMatmul(CpuOperation):
                     # After the last chunk comes the next band.
                     skipped = (chunk + 1) // depth.chunks * beyond
                     following = weights.offset + tile.place(start + taken) + skipped
+                    last_stream = tile.place(taken) * (tile.streams - 1) // tile.streams
                     # Past the end there may be no page, and each prefetch would search for it.
-                    latest = end.offset - tile.place(taken) - beyond
-                    ahead = smaller(following, latest) + (t - strip.first) * share
+                    latest = end.offset - share - last_stream - beyond
+                    ahead = smaller(following + (t - strip.first) * share, latest)
                     product = Product(
                         a=Pointer(address_of(a.value).buffer, 0, a.dtype),
                         offset=lambda row: (

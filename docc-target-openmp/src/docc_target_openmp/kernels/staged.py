@@ -57,7 +57,7 @@ class StagedTiledMatmul(TiledMatmul):
         body, tile, p = writer.body, self.tile, product
         size, turn, total = tile.row_type.bytes, tile.longest_turn, p.segments * p.depth
         # An odd number of cache lines spreads the rows over the cache's sets.
-        stride = round_up(depth.segments * depth.longest(turn), 2 * turn) + turn
+        stride = round_up(depth.longest_chunk(turn), 2 * turn) + turn
         staged = writer.scratch(tile.row_type, tile.rows * stride, "staged")
         with body.loop(tile.rows, "rolled", "row", stop=height) as row:
             source = body.pointer(p.a.moved(p.offset(row)), tile.row_type, "source")

@@ -24,7 +24,7 @@ def weight_type(dtype: DType) -> DType:
 
 
 def tile_choices(site: Site, cpu: Cpu, columns: Size, run: Size) -> list[Tile]:
-    """For a product whose depth is contiguous in stretches of `run`."""
+    """For a product whose depth is contiguous in stretches of `run`. Vector tiles come first."""
     weight = site.node.operands[1]
     dtype = weight.dtype
     # The instruction for pairs takes subnormal numbers for zero.
