@@ -64,7 +64,7 @@ def test_configurations_export_small_and_run_on_integers(name, tmp_path):
     x[0, 0, 7] = 300
     got, report = compiled(model, x)
     assert max(map(error, got.flatten(0, 1), model(x).flatten(0, 1))) < 1e-4
-    assert re.search(f"result = {kernel}.*tile=.*int", report["sdfg"])
+    assert re.search(f"result = (Staged)?{kernel}.*tile=.*int", report["sdfg"])
 
     tokens = [{1: torch.export.Dim("tokens")}]
     run = GraphExecutor(docc.pytorch.export(model, (x,), tmp_path / "m", dynamic_shapes=tokens))
