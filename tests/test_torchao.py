@@ -131,7 +131,7 @@ def test_pt2e_graphs(is_dynamic, tmp_path):
 
     got, report = compiled(converted, x)
     assert error(got, converted(x)) < 1e-4 < 0.01 < error(model(x), converted(x))
-    products = [line for line in report["sdfg"].splitlines() if "TiledMatmul(" in line]
+    products = re.findall(".*result = (?:Staged)?TiledMatmul.*", report["sdfg"])
     assert ["int" in line for line in products] == [not is_dynamic, not is_dynamic, True]
 
     run = GraphExecutor(docc.pytorch.export(converted, (x,), tmp_path / "m"))

@@ -17,7 +17,7 @@ from docc.sdfg.scalar import Var, index, op
 from docc.sdfg.symbolic import Size, ceil_div, hint, symbol
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.dots import BFLOAT16_PAIRS, UINT8_QUADS, Dot
-from docc_target_openmp.isa.microkernel import CACHE_LINE_PAIR, Tile, prefetch
+from docc_target_openmp.isa.microkernel import Tile, prefetch
 
 ROW_BYTES = 64
 _ROWS = 16
@@ -34,9 +34,9 @@ class MatrixTile(Tile):
         return ROW_BYTES // self.row_type.bytes
 
     @property
-    def streams(self) -> int:
-        """A turn prefetches several times in each. More streams would be slower."""
-        return 4
+    def prefetch_interval(self) -> int:
+        """It makes four streams. The sixteen of a whole turn would be slower."""
+        return self.longest_turn // 4
 
     @property
     def in_vectors(self) -> Tile:
@@ -96,12 +96,9 @@ def matrix_routine(tile: MatrixTile) -> Function:
     def multiply_panels(halves: int) -> None:
         with body.loop(panels, "rolled", "panel") as panel:
             lines, part = b.moved(panel * pitch), c.moved(panel * tile.width)
+            following, row_bytes = ahead.moved(panel * pitch), c_stride * c.dtype.bytes
             sums = [
-                (
-                    2 * r + v,
-                    part.moved(r * _ROWS * c_stride + v * tile.lanes),
-                    c_stride * c.dtype.bytes,
-                )
+                (2 * r + v, part.moved(r * _ROWS * c_stride + v * tile.lanes), row_bytes)
                 for r in range(halves)
                 for v in range(2)
             ]
@@ -115,10 +112,8 @@ def matrix_routine(tile: MatrixTile) -> Function:
                 for register, *_ in sums:
                     body.call("docc_amx_zero", register)
             with body.loop(depth, "rolled", "k", stop=whole, step=turn) as k:
-                for done in range(0, turn, tile.streams * CACHE_LINE_PAIR // tile.line_bytes):
-                    prefetch(
-                        body, tile, ahead.moved(panel * pitch), index((k + done) * pace), depth
-                    )
+                for done in range(0, turn, tile.prefetch_interval):
+                    prefetch(body, tile, following, index((k + done) * pace), depth)
                 add_turn(halves, k, lines.moved(tile.place(k)))
             with body.when(op("lt", whole, depth)):
                 add_turn(halves, whole, last_lines)

@@ -20,15 +20,7 @@ from docc.sdfg.operations import GroupedMatmul
 from docc.sdfg.scalar import Expr, Op, Var, const, index, op
 from docc.sdfg.symbolic import Size, symbol
 from docc_target_openmp.isa.dots import Dot
-from docc_target_openmp.isa.microkernel import (
-    CACHE_LINE_PAIR,
-    Tile,
-    Walk,
-    added,
-    broadcast,
-    operand_rows,
-    prefetch,
-)
+from docc_target_openmp.isa.microkernel import Tile, Walk, added, broadcast, operand_rows, prefetch
 
 STEPS_AT_ONCE = 8
 """Of the depth. They fill one word of each lane with weights of four bits, or two with eight."""
@@ -74,8 +66,8 @@ class GroupedTile(Tile):
         return self.width * self.bits // 8
 
     @property
-    def streams(self) -> int:
-        return -(-STEPS_AT_ONCE * self.line_bytes // CACHE_LINE_PAIR)
+    def prefetch_interval(self) -> int:
+        return STEPS_AT_ONCE
 
     def place(self, steps: Size) -> Size:
         return steps // self.per_word * self.width

@@ -26,7 +26,7 @@ _MOST_ROWS = 10
 """Each row takes a general register for its address, and x86 has 16."""
 _MOST_SUMS = 24
 """More gain nothing, and leave so few registers that Clang keeps some sums on the stack."""
-CACHE_LINE_PAIR = 128
+_CACHE_LINE_PAIR = 128
 """In bytes. Processors fetch so much at once."""
 # Wider tiles load less per product. These are the measured shares of the FMA peak, roughly.
 _EFFICIENCY = {1: 0.6, 2: 0.92, 3: 0.98, 4: 1.0}
@@ -85,10 +85,15 @@ class Tile:
         return self.step * (2 if self.dot or self.rows * self.vectors > 12 else 4)
 
     @property
+    def prefetch_interval(self) -> int:
+        """How much of the depth a routine takes, at most, from one `prefetch` to the next."""
+        return self.longest_turn
+
+    @property
     def streams(self) -> int:
-        """In how many places at once weights are prefetched: one for each pair of cache lines in a
-        turn. The processor follows each stream by itself, so several come faster than one."""
-        return -(-self.longest_turn * self.line_bytes // CACHE_LINE_PAIR)
+        """In how many places at once weights are prefetched: one for each pair of cache lines in an
+        interval. The processor follows each stream by itself, so several come faster than one."""
+        return hint(ceil_div(self.prefetch_interval * self.line_bytes, _CACHE_LINE_PAIR))
 
     def pace(self, body: Body, tiles: Size) -> Size:
         """The `Product.pace` at which so many tiles together prefetch as much as each reads."""
