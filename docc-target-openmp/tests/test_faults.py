@@ -85,13 +85,30 @@ def test_a_compiler_that_fills_the_disk_builds_elsewhere(program, wrap_compiler)
 
 
 BUILD = """
-import signal
+import signal, subprocess, threading, time
 from docc.builder import Builder
 signal.signal(signal.SIGINT, signal.default_int_handler)
+{before}
 b = Builder()
 b.output(b.sqrt(b.input("x", (3,))))
 b.build("openmp")
 """
+
+# A busy machine brings these about now and then. Here they happen every time.
+MOMENTS = {
+    "while waiting": "",
+    "while starting": """
+class Popen(subprocess.Popen):
+    def __init__(self, command, **options):
+        super().__init__(command, **options)
+        time.sleep(0.5 * ("-o" in command))
+subprocess.Popen = Popen
+""",
+    "without waking the main thread": """
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+""",
+}
 
 
 def left_in_cache():
@@ -100,11 +117,15 @@ def left_in_cache():
 
 
 @pytest.mark.parametrize("stage", ["*unit*.c*", "*-shared*"])
-def test_ctrl_c_stops_the_compilers_and_their_children(stage, wrap_compiler, program, tmp_path):
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_ctrl_c_stops_the_compilers_and_their_children(
+    moment, stage, wrap_compiler, program, tmp_path
+):
     # The pipe ends when the last process that has opened it does.
     os.mkfifo(pipe := tmp_path / "pipe")
-    wrap_compiler(stage, f"(echo; sleep 900; echo survived) > '{pipe}'")
-    python = subprocess.Popen([sys.executable, "-c", BUILD], stderr=subprocess.PIPE, text=True)
+    wrap_compiler(stage, f"(echo; sleep 120; echo survived) > '{pipe}'")
+    script = BUILD.format(before=MOMENTS[moment])
+    python = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True)
     with pipe.open() as compilers:
         compilers.readline()
         python.send_signal(signal.SIGINT)

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -40,7 +40,9 @@ class _Crew:
         with _starting:
             self.dismissed = True
             for process in self.processes:
-                _kill(process)
+                if process.returncode is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
 
 
 _crew: ContextVar[_Crew] = ContextVar("crew")
@@ -55,12 +57,24 @@ def workers() -> Iterator[ThreadPoolExecutor]:
             yield pool
         finally:
             crew.dismiss()
+            pool.shutdown(cancel_futures=True)
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`map` on `workers`."""
     with workers() as pool:
-        return list(pool.map(work, items))
+        jobs = [pool.submit(work, item) for item in items]
+        return [result_of(job) for job in jobs]
+
+
+def result_of(job: Future[R]) -> R:
+    """Wait for a worker, and stay open to Ctrl-C.
+
+    A signal does not end a wait if another thread receives it, or if it comes just before.
+    """
+    while not job.done():
+        wait([job], timeout=0.1)
+    return job.result()
 
 
 def run(
@@ -70,6 +84,11 @@ def run(
 
     `advice` is for when it cannot be started. If it fails for want of disk, that is an OSError.
     """
+    if threading.current_thread() is threading.main_thread():
+        # Ctrl-C could strike this thread once the compiler runs but before its ID is known, and
+        # then nothing could stop it. Python interrupts no other thread.
+        with workers() as pool:
+            return result_of(pool.submit(run, command, advice, scratch))
     crew = _crew.get(_Crew())
     environment = {**os.environ, "LC_ALL": "C", **({"TMPDIR": str(scratch)} if scratch else {})}
     with _starting:
@@ -89,17 +108,8 @@ def run(
             raise CompilerError(f"cannot run {command[0]}: {error}. {advice}") from None
         crew.processes.append(process)
     with process:
-        try:
-            output, said = (text.decode(errors="replace") for text in process.communicate())
-        finally:
-            _kill(process)
+        output, said = (text.decode(errors="replace") for text in process.communicate())
     for code in _DISK_TROUBLES if process.returncode else ():
         if os.strerror(code) in said:
             raise OSError(code, os.strerror(code), scratch and str(scratch))
     return subprocess.CompletedProcess(command, process.returncode, output, said)
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    if process.returncode is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)

@@ -94,7 +94,7 @@ class Toolchain:
         with processes.workers() as pool:
             yield start
             for job, made, key in jobs:
-                job.result()
+                processes.result_of(job)
                 if key:
                     cached(key, partial(keep, made))
         self._run("-shared", *objects, "-o", library, *link_flags, "-lm", scratch=folder)
