@@ -32,6 +32,9 @@ from docc_target_openmp.kernels.winograd.transforms import input_routine, output
 from docc_target_openmp.threading.partition import Strip, balanced_block, strips
 from docc_target_openmp.writer import CpuOperation, StoreCallback, Writer
 
+_BLOCK_TILES = 4
+"""Fewer would read the weights too often. More push them out of the cache, even one of 2 MiB."""
+
 
 @dataclass(frozen=True)
 class Winograd(CpuOperation):
@@ -75,7 +78,7 @@ class Winograd(CpuOperation):
         (image, weights, gains, taps), body, tile = operands, writer.body, self.tile
         channels, (groups, panels) = hint(image.shape[-1]), weights.shape[:2]
         rows = Rows(volume(self.patches(image)), tile.rows)
-        block = balanced_block(rows.tiles, self._block_tiles(writer, channels))
+        block = balanced_block(rows.tiles, _BLOCK_TILES)
         # One vector of padding keeps the points of a patch out of one another's cache sets.
         plane, line = channels + tile.lanes, tile.width
         in_stride, out_stride = self.points * plane, self.points * line + tile.lanes
@@ -159,10 +162,6 @@ class Winograd(CpuOperation):
                     source = products.moved((patch - base) * out_stride)
                     body.call(output_routine(self.m, tile.lanes, line), source, pixels)
                 self._store_patch(writer, image, patch, pixels, strip, store)
-
-    def _block_tiles(self, writer: Writer, channels: int) -> int:
-        patch_bytes = self.points * (channels + self.tile.width) * 4
-        return max(writer.cpu.cache_bytes // 3 // (patch_bytes * self.tile.rows), 4)
 
     def _outputs(self, writer: Writer, image: Field, patch: Size) -> tuple[list[Size], list[Size]]:
         """Where a patch's outputs start, and how many rows and columns of them the result has."""
