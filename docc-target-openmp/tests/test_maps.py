@@ -128,3 +128,13 @@ def test_scans_and_sorts(program, seed):
     for x in inputs:
         x[0, ::5] = np.nan
     program.check(inputs)
+
+
+@pytest.mark.parametrize("machine", ["sanitized"])
+def test_a_row_of_padding_reads_nothing(program, machine):
+    """Each row has one element to read, whose load may move out of the loop over the row."""
+    for rows in (5, program.symbol(5)):
+        column = program.input(rows, 1)
+        for x in (column, views.expand(column, (rows, 9))):
+            program.output(assembly.pad(x, [4, 7, 3, 3]))
+    program.check()

@@ -17,7 +17,7 @@ from functools import cache
 
 from docc.codegen.body import Body
 from docc.codegen.loops import Pointer
-from docc.sdfg.scalar import TRUE, Expr, Memlet, Op, as_size, may_fault, memlets, select, stages
+from docc.sdfg.scalar import TRUE, Expr, Memlet, Op, as_size, may_fault, memlets, op, select, stages
 from docc.sdfg.symbolic import Axis, Size, coefficient, hint, larger, smaller
 from docc.sdfg.terms import replace_terms, substitute
 from docc_target_openmp.kernels.reductions import cycles_of
@@ -73,7 +73,9 @@ def write_innermost(writer: Writer, lane: Axis, count: Size, stores: Stores, lan
         return
     low = body.size(smaller(low, count), lane.extent + 1, "low")
     high = body.size(select(steady, larger(high, low), low), lane.extent + 1, "high")
-    loop(low, high, holding)
+    # The guards hold only if there is a middle, and a load that all lanes share leaves the loop.
+    with body.when(op("lt", low, high)):
+        loop(low, high, holding)
     with body.loop(2, "rolled", "side") as side:
         loop(side * high, low + side * (count - low), {})
 
