@@ -145,3 +145,29 @@ def test_audio_photos_detection_and_small_matrices(target, tmp_path):
     folder = export(Assorted(), inputs, tmp_path / "model", [f"{target.name}:{target.gpu.name}"])
     got = tuple(map(torch.tensor, GraphExecutor(folder, target.name)(*inputs)))
     torch.testing.assert_close(got, Assorted()(*inputs))
+
+
+def test_pasted_masks_and_groups_that_vary(target, tmp_path):
+    torch, torchvision = map(pytest.importorskip, ("torch", "torchvision"))
+    from docc.pytorch import export
+
+    class Paster(torch.nn.BatchNorm2d):
+        def forward(self, x, boxes):
+            count, x = x.shape[0], super().forward(x)
+            masks = torch.conv2d(x.reshape(1, count * 2, 6, 6), x[:, :, :2, :3], groups=count)
+            masks = masks[0, :, None, :4].sigmoid()
+            return torchvision.models.detection.transform.paste_masks_in_image(
+                masks, boxes, (9, 13)
+            )
+
+    def inputs(count):
+        corners = (torch.rand(count, 2, 2) * torch.tensor([13, 9])).sort(1).values
+        return torch.randn(count, 2, 6, 6), corners.flatten(1)
+
+    torch.manual_seed(0)
+    model, shapes = Paster(2).eval(), [{0: torch.export.Dim("count", min=2, max=9)}] * 2
+    model.running_mean.normal_(), model.running_var.uniform_(1, 2)
+    targets = [f"{target.name}:{target.gpu.name}"]
+    run = GraphExecutor(export(model, inputs(3), tmp_path / "model", targets, shapes), target.name)
+    for given in map(inputs, (2, 5)):
+        torch.testing.assert_close(torch.tensor(run(*given)[0]), model(*given))
