@@ -146,7 +146,7 @@ def program(request, monkeypatch, tmp_path_factory):
     machine = os.environ.get("DOCC_TEST_MACHINE") or machine
     if machine == "native":
         return Program(find_target("openmp"))
-    if machine.startswith("x86"):
+    if machine not in ("sanitized", *ARM):
         return Program(_narrower(machine))
     folder = tmp_path_factory.getbasetemp()
     target, command = _apart(machine, folder)

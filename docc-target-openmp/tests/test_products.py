@@ -124,13 +124,12 @@ def test_the_last_block_of_a_depthwise_convolution_may_be_part_of_a_vector(progr
 def test_winograd(program, seed, m, monkeypatch):
     insist_on(monkeypatch, f"winograd {m}")
     random = Random(seed * 8 + m)
-    for _ in range(3):
+    for dtype in (float32, float32, float32, random.choice([bfloat16, float16])):
         groups, padding = random.choice([1, 1, 2, 3]), random.choice([0, 1, 2])
         channels, filters = random.choice([5, 16, 26, 48]), random.choice([1, 16, 23, 80])
-        add_conv(
-            program, random, groups * channels, groups * filters, groups, [3, 3], padding=padding
-        )
-    assert program.check().count(f"Winograd(m={m}") == 3
+        widths = groups * channels, groups * filters
+        add_conv(program, random, *widths, groups, [3, 3], dtype, padding=padding)
+    assert program.check().count(f"Winograd(m={m}") == 4
 
 
 def test_a_team_shares_the_products_of_one_patch_or_a_few(program, monkeypatch):

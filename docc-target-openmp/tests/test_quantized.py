@@ -22,7 +22,8 @@ from docc_target_openmp.planning import integers
 
 VNNI = "x86-64"
 """This machine gets the plans for VNNI, and has the instruction written out as a loop."""
-MACHINES = ["native", "x86-64-v3", "x86-64-v2", VNNI, "aarch64", "aarch64-dot"]
+X86 = ["x86-64-v3", "x86-64-v2", VNNI, "alderlake", "skylake-avx512"]
+MACHINES = ["native", *X86, "aarch64", "aarch64-dot"]
 
 
 def add_integer_products(program):
@@ -51,7 +52,8 @@ def _vnni_on_any_cpu(monkeypatch, request):
 def test_integer_products_are_exact_at_the_extremes(program, machine):
     listing = program.check(add_integer_products(program), threads=[3])
     assert listing.count(integers.integer_dot(program.target.cpu, False).name) == 3
-    assert ("int8_quads" in listing) == (machine in ("aarch64-dot", VNNI)) or machine == "native"
+    has_quads = machine in ("aarch64-dot", VNNI, "alderlake")
+    assert ("int8_quads" in listing) == has_quads or machine == "native"
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -190,6 +192,21 @@ def test_a_table_is_rounded_once_for_its_lookups_and_its_layer(program, mode):
     got, _ = harness.execute(program.sdfg, compiled, inputs)
     error = np.linalg.norm(got - inputs[0][inputs[1]]) / np.linalg.norm(got)
     assert 1e-3 < error < {"bf16": 3e-3, "int8": 2e-2, "int4": 0.1}[mode]
+
+
+@pytest.mark.parametrize("machine", ["native", "x86-64-v3"])
+def test_bfloat16_halves_the_weights_of_3_by_3_convolutions(program, machine):
+    """Without a matrix unit they still take Winograd's method, on the image as it is."""
+    image, weight = program.input(1, 64, 24, 24), program.parameter(64, 64, 3, 3)
+    program.output(convolution.conv(image, weight, padding=1))
+    x, taps = random_inputs(program.sdfg)
+    compiled = compile_sdfg(program.sdfg, program.target, Options(quantize="bf16"))
+    has_amx = program.target.cpu.has_amx
+    assert ("_amx" if has_amx else "Winograd") in compiled.sdfg
+    (got,) = harness.execute(program.sdfg, compiled, [x, taps], threads=2)
+    rounded_x, rounded_taps = (a.astype(bfloat16.numpy).astype("f") for a in (x, taps))
+    (wanted,) = interpret(program.sdfg, [rounded_x if has_amx else x, rounded_taps], {})
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * abs(wanted).max())
 
 
 @pytest.mark.parametrize("machine", ["x86-64-v3"])

@@ -190,6 +190,13 @@ def test_quantized_layers(program):
     assert_matches_interpreter(quantize_products(program.sdfg, "int4"), program.target, threads=[1])
 
 
+def test_a_convolution_rounded_to_bfloat16(program):
+    image, weight = program.input(2, 16, 5, 4), program.parameter(8, 16, 3, 3)
+    program.output(convolution.conv(image, weight, padding=1))
+    sdfg = quantize_products(program.sdfg, "bf16")
+    assert "bfloat16" in assert_matches_interpreter(sdfg, program.target, threads=[1]).sdfg
+
+
 def test_a_fourier_transform(program):
     spectrum = fourier.of_real(program.input(program.symbol(3), 80), 1, 41)
     program.output(spectrum.interleaved(), fourier.to_real(spectrum, 1, 80))

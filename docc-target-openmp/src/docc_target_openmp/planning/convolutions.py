@@ -13,7 +13,7 @@ from docc.sdfg.dtypes import float32
 from docc.sdfg.graph import Graph
 from docc.sdfg.nodes import Field, Library, axes_of, positions
 from docc.sdfg.operations import Conv
-from docc.sdfg.scalar import Expr, all_of, equal, guarded, within
+from docc.sdfg.scalar import Expr, all_of, equal, guarded, widen, within
 from docc.sdfg.symbolic import Size, ceil_div, hint, round_up, span, volume
 from docc_target_openmp.isa.cpu import Cpu
 from docc_target_openmp.isa.microkernel import tiles_for
@@ -23,6 +23,7 @@ from docc_target_openmp.kernels.staged import tiled_matmul
 from docc_target_openmp.kernels.winograd.kernel import Winograd
 from docc_target_openmp.kernels.winograd.outliers import channel_gains
 from docc_target_openmp.kernels.winograd.transforms import FORMS, transformed_weights
+from docc_target_openmp.planning.operands import unrounded
 from docc_target_openmp.planning.packing import (
     packed_panels,
     panels,
@@ -148,13 +149,16 @@ def _by_pixel(node: Library) -> Library:
 
 
 def _winograd(site: Site, conv: Conv, cpu: Cpu) -> Iterator[Plan]:
-    image, weight = site.node.operands
+    """It widens half precision, and still saves more than anything but a matrix unit."""
+    weight = site.node.operands[1]
     is_plain = weight.shape[2:] == (3, 3) and {*conv.stride, *conv.dilation} == {1}
-    if not (site.fast_math and is_plain and weight.dtype is float32 and site.is_constant(weight)):
+    if not (site.fast_math and is_plain and weight.dtype.arithmetic is float32):
         return
-    if not all(isinstance(extent, int) for extent in weight.shape):
+    if not (site.is_constant(weight) and all(isinstance(extent, int) for extent in weight.shape)):
         return
-    product, (n, _, *pixels), used = as_product(site.node, conv), image.shape, weight.shape[1]
+    image, weight = (Field(x.axes, widen(x.value)) for x in unrounded(site).node.operands)
+    product = as_product(replace(site.node, operands=(image, weight)), conv)
+    (n, _, *pixels), used = image.shape, weight.shape[1]
     grouped = Field.of(
         (conv.groups, n, *pixels, used), lambda g, n, y, x, c: image.at(n, g * used + c, y, x)
     )

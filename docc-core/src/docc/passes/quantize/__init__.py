@@ -111,7 +111,7 @@ def _rounded_table(graph: Graph, table: Field, choice: _Choice) -> Field:
 
 def _in_bfloat16(graph: Graph, node: Library) -> Library:
     x, weight = node.operands
-    if weight.dtype.is_half or _suits_winograd(node) or reads_colours(node):
+    if weight.dtype.is_half or reads_colours(node):
         return node
     matrix = _matrix(node)
     weight = transposed(_as_bfloat16(graph, matrix)) if matrix else _as_bfloat16(graph, weight)
@@ -122,12 +122,6 @@ def _in_bfloat16(graph: Graph, node: Library) -> Library:
 
 def _as_bfloat16(graph: Graph, x: Field) -> Field:
     return graph.store(Field(x.axes, cast(x.value, bfloat16))).field
-
-
-def _suits_winograd(node: Library) -> bool:
-    """Winograd's method saves more than bfloat16 does, and needs the precision of float32."""
-    conv, window = node.operation, node.operands[1].shape[2:]
-    return isinstance(conv, Conv) and window == (3, 3) and {*conv.stride, *conv.dilation} == {1}
 
 
 def _in_int8(graph: Graph, node: Library) -> Library:
