@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import _thread
 import errno
 import os
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from docc.errors import CompilerError
@@ -29,52 +32,80 @@ os.register_at_fork(
 )
 
 
-class _Crew:
-    """The processes that the threads of one `workers` have started."""
+class Workers:
+    """Up to a thread for each CPU. Leaving the block stops what they have started with `run`.
+
+    Ctrl-C can strike the thread that hands out the work while it holds a lock. `ThreadPoolExecutor`
+    takes its locks in Python, and then hangs. So this uses only locks and queues that are built in.
+    """
 
     def __init__(self) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.dismissed = False
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._busy: list[threading.Lock] = []
+        """One for each thread, which holds it while it works."""
+        self._most = available_cpus()
 
-    def dismiss(self) -> None:
+    def __enter__(self) -> Workers:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         with _starting:
             self.dismissed = True
             for process in self.processes:
                 if process.returncode is None:
                     with suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
+        self._jobs.put(None)
+        for busy in self._busy:
+            with busy:
+                pass
+
+    def start(self, work: Callable[[], R]) -> Callable[[], R]:
+        """Gives a function that waits for the result, and may be called once."""
+        outcomes: SimpleQueue[tuple[R] | BaseException] = SimpleQueue()
+
+        def job() -> None:
+            try:
+                outcomes.put((work(),))
+            except BaseException as error:
+                outcomes.put(error)
+
+        if len(self._busy) < self._most:
+            self._busy.append(busy := threading.Lock())
+            _thread.start_new_thread(self._serve, (busy,))
+        self._jobs.put(job)
+        return partial(_result, outcomes)
+
+    def _serve(self, busy: threading.Lock) -> None:
+        _workers.set(self)
+        while job := self._jobs.get():
+            with busy:
+                if not self.dismissed:
+                    job()
+        self._jobs.put(None)  # For the next thread.
 
 
-_crew: ContextVar[_Crew] = ContextVar("crew")
+_workers: ContextVar[Workers] = ContextVar("workers")
 
 
-@contextmanager
-def workers() -> Iterator[ThreadPoolExecutor]:
-    """A thread for each CPU. Leaving the block stops what they have started with `run`."""
-    crew = _Crew()
-    with ThreadPoolExecutor(available_cpus(), initializer=_crew.set, initargs=(crew,)) as pool:
-        try:
-            yield pool
-        finally:
-            crew.dismiss()
-            pool.shutdown(cancel_futures=True)
+def _result(outcomes: SimpleQueue[tuple[R] | BaseException]) -> R:
+    outcome = None
+    # A signal does not end a wait if another thread receives it, or if it comes just before.
+    while outcome is None:
+        with suppress(Empty):
+            outcome = outcomes.get(timeout=0.1)
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome[0]
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`map` on `workers`."""
-    with workers() as pool:
-        jobs = [pool.submit(work, item) for item in items]
-        return [result_of(job) for job in jobs]
-
-
-def result_of(job: Future[R]) -> R:
-    """Wait for a worker, and stay open to Ctrl-C.
-
-    A signal does not end a wait if another thread receives it, or if it comes just before.
-    """
-    while not job.done():
-        wait([job], timeout=0.1)
-    return job.result()
+    """`map` on `Workers`."""
+    with Workers() as workers:
+        results = [workers.start(partial(work, item)) for item in items]
+        return [result() for result in results]
 
 
 def run(
@@ -84,15 +115,14 @@ def run(
 
     `advice` is for when it cannot be started. If it fails for want of disk, that is an OSError.
     """
-    if threading.current_thread() is threading.main_thread():
+    if (workers := _workers.get(None)) is None:
         # Ctrl-C could strike this thread once the compiler runs but before its ID is known, and
-        # then nothing could stop it. Python interrupts no other thread.
-        with workers() as pool:
-            return result_of(pool.submit(run, command, advice, scratch))
-    crew = _crew.get(_Crew())
+        # then nothing could stop it. Python interrupts no worker.
+        with Workers() as workers:
+            return workers.start(partial(run, command, advice, scratch))()
     environment = {**os.environ, "LC_ALL": "C", **({"TMPDIR": str(scratch)} if scratch else {})}
     with _starting:
-        if crew.dismissed:
+        if workers.dismissed:
             raise CancelledError
         try:
             # A group of its own lets one signal reach what it starts in turn: cc1, as and ld.
@@ -106,7 +136,7 @@ def run(
             )
         except OSError as error:
             raise CompilerError(f"cannot run {command[0]}: {error}. {advice}") from None
-        crew.processes.append(process)
+        workers.processes.append(process)
     with process:
         output, said = (text.decode(errors="replace") for text in process.communicate())
     for code in _DISK_TROUBLES if process.returncode else ():

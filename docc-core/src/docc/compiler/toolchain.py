@@ -6,7 +6,6 @@ import os
 import shlex
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -76,7 +75,7 @@ class Toolchain:
         """As `build`, for units that come one by one. Gives a function that starts on one."""
         folder = library.parent
         objects: list[Path] = []
-        jobs: list[tuple[Future[None], Path, str | None]] = []
+        jobs: list[tuple[Callable[[], None], Path, str | None]] = []
 
         def start(unit: Unit) -> None:
             objects.append(made := folder / f"unit{len(objects)}.o")
@@ -84,17 +83,17 @@ class Toolchain:
             if key and (files := lookup(key)):
                 made.write_bytes(files["unit.o"])
             else:
-                jobs.append((pool.submit(self._compile, unit, made), made, key))
+                jobs.append((workers.start(partial(self._compile, unit, made)), made, key))
 
         def keep(made: Path, draft: Path) -> None:
             shutil.copyfile(made, draft / "unit.o")
 
         # The workers leave the cache to this thread. While it runs Python, each of their system
         # calls costs them a wait for the interpreter's lock.
-        with processes.workers() as pool:
+        with processes.Workers() as workers:
             yield start
-            for job, made, key in jobs:
-                processes.result_of(job)
+            for wait, made, key in jobs:
+                wait()
                 if key:
                     cached(key, partial(keep, made))
         self._run("-shared", *objects, "-o", library, *link_flags, "-lm", scratch=folder)
