@@ -195,7 +195,7 @@ def test_a_table_is_rounded_once_for_its_lookups_and_its_layer(program, mode):
 
 
 @pytest.mark.parametrize("machine", ["native", "x86-64-v3"])
-def test_bfloat16_halves_the_weights_of_3_by_3_convolutions(program, machine):
+def test_bfloat16_rounds_the_weights_of_3_by_3_convolutions(program, machine):
     """Without a matrix unit they still take Winograd's method, on the image as it is."""
     image, weight = program.input(1, 64, 24, 24), program.parameter(64, 64, 3, 3)
     program.output(convolution.conv(image, weight, padding=1))

@@ -33,19 +33,19 @@ os.register_at_fork(
 
 
 class Workers:
-    """Up to a thread for each CPU. Leaving the block stops what they have started with `run`.
+    """Up to `most` threads. Leaving the block stops what they have started with `run`.
 
     Ctrl-C can strike the thread that hands out the work while it holds a lock. `ThreadPoolExecutor`
     takes its locks in Python, and then hangs. So this uses only locks and queues that are built in.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.dismissed = False
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._busy: list[threading.Lock] = []
         """One for each thread, which holds it while it works."""
-        self._most = available_cpus()
+        self._most = most
 
     def __enter__(self) -> Workers:
         return self
@@ -102,8 +102,8 @@ def _result(outcomes: SimpleQueue[tuple[R] | BaseException]) -> R:
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`map` on `Workers`."""
-    with Workers() as workers:
+    """`map` on a worker for each CPU."""
+    with Workers(available_cpus()) as workers:
         results = [workers.start(partial(work, item)) for item in items]
         return [result() for result in results]
 
@@ -118,7 +118,7 @@ def run(
     if (workers := _workers.get(None)) is None:
         # Ctrl-C could strike this thread once the compiler runs but before its ID is known, and
         # then nothing could stop it. Python interrupts no worker.
-        with Workers() as workers:
+        with Workers(1) as workers:
             return workers.start(partial(run, command, advice, scratch))()
     environment = {**os.environ, "LC_ALL": "C", **({"TMPDIR": str(scratch)} if scratch else {})}
     with _starting:

@@ -16,6 +16,7 @@ from docc.compiler import processes
 from docc.compiler.cache import cached, lookup
 from docc.compiler.keys import digest
 from docc.errors import CompilerError
+from docc.runtime.cpus import available_cpus
 
 _PREFERENCE = ("clang", *(f"clang-{version}" for version in range(24, 13, -1)), "gcc", "cc")
 _HOW_TO_GET_ONE = (
@@ -90,7 +91,7 @@ class Toolchain:
 
         # The workers leave the cache to this thread. While it runs Python, each of their system
         # calls costs them a wait for the interpreter's lock.
-        with processes.Workers() as workers:
+        with processes.Workers(available_cpus()) as workers:
             yield start
             for wait, made, key in jobs:
                 wait()
